@@ -1,0 +1,5 @@
+import sys
+
+from torchtd.cli import main
+
+sys.exit(main())

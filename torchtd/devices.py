@@ -1,0 +1,27 @@
+"""Checks on the device and the dtype that a user asks for."""
+
+from typing import Any
+
+import torch
+
+from torchtd.errors import SettingError
+
+
+def check_device(name: Any) -> torch.device:
+    try:
+        device = torch.device(name)
+    except (RuntimeError, TypeError):
+        raise SettingError(f"device must be a torch device such as 'cpu' or 'cuda', got {name!r}") from None
+    if device.type == "cpu":
+        return torch.device("cpu")
+    present = torch.accelerator.current_accelerator(check_available=True)
+    if present is None or present.type != device.type or (device.index or 0) >= torch.accelerator.device_count():
+        has = "only 'cpu'" if present is None else f"'cpu' and {torch.accelerator.device_count()} {present.type} device(s)"
+        raise SettingError(f"device '{device}' is not available: torch finds {has}")
+    return device
+
+
+def check_dtype(dtype: Any) -> torch.dtype:
+    if dtype not in (torch.float32, torch.float64):
+        raise SettingError(f"dtype must be torch.float32 or torch.float64, got {dtype!r}")
+    return dtype

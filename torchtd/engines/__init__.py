@@ -1,0 +1,28 @@
+"""Engines run a batch's step until none of its learners is running. They know no rule and no environment."""
+
+import warnings
+
+import torch
+
+from torchtd.engines.base import Engine, Miniature
+from torchtd.engines.tensor import TensorEngine
+from torchtd.errors import CannotFuse, TorchTDWarning
+
+ENGINES = ("auto", "fused", "tensor")
+
+
+def make_engine(name: str, miniature: Miniature, learners: int, envs: int, device: torch.device) -> Engine:
+    """The engine for a batch of this size, whose form `miniature` shows."""
+    if name == "tensor" or (name == "auto" and device.type != "cpu"):
+        return TensorEngine()
+    if device.type != "cpu":
+        raise CannotFuse(f"engine='fused' runs on the CPU only: use engine='auto' with device='{device}'")
+    from torchtd.engines.fused import FusedEngine  # llvmlite is loaded only here
+
+    try:
+        return FusedEngine(miniature, learners, envs)
+    except CannotFuse as error:
+        if name == "fused":
+            raise CannotFuse(f"engine='fused' cannot run this step: {error}") from error
+        warnings.warn(f"using the slower tensor engine: {error}", TorchTDWarning, stacklevel=4)
+        return TensorEngine()

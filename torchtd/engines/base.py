@@ -1,0 +1,30 @@
+from collections.abc import Callable
+from typing import Protocol
+
+from torch import Tensor
+
+from torchtd.state import State
+
+REPORT_EVERY = 0.1  # seconds
+
+
+class Steppable(Protocol):
+    state: State
+
+    @property
+    def running(self) -> Tensor:
+        """A tensor of `state`, which says for each lane whether its learner wants another step."""
+
+    def step(self) -> None:
+        """Change `state` in place. Where only some learners are running, leave the others as they are."""
+
+
+# (learners, envs) -> a small batch whose state has the same form as the one that will run
+Miniature = Callable[[int, int], Steppable]
+
+
+class Engine(Protocol):
+    name: str
+
+    def run(self, batch: Steppable, report: Callable[[], None]) -> None:
+        """Step until no learner is running. `report` is called now and then, while the state is at rest."""

@@ -1,0 +1,135 @@
+"""The operations of one phase, for one block of lanes, as LLVM IR."""
+
+import itertools
+from collections import ChainMap, Counter
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from torchtd.engines.fused.builder import Typed, constant, element_type, vector
+from torchtd.engines.fused.instructions import arithmetic, literal
+from torchtd.engines.fused.lanes import RUN, Block
+from torchtd.engines.fused.program import Program
+
+
+class Body:
+    """`outside(number)` supplies what is not computed here, and `defined(number, value)` sees what is.
+
+    `fault(mask, message)` is called for the lanes whose index is out of range, and `full(flag)` where a list may not
+    have room for another step.
+    """
+
+    def __init__(
+        self,
+        program: Program,
+        block: Block,
+        outside: Callable[[int], Typed],
+        defined: Callable[[int, Typed], None],
+        fault: Callable[[Typed, int], None],
+        full: Callable[[Typed], None],
+    ) -> None:
+        self._program, self._ops, self._block, self._code = program, program.ops, block, block.code
+        self._outside, self._defined, self._fault, self._full = outside, defined, fault, full
+        self._known: ChainMap[Any, Any] = ChainMap()  # values, and the pointers made for an (array, index)
+        self._escaped: dict[int, Typed] = {}
+        self._loads: dict[tuple[Any, ...], int] = {}
+        self._merged = {op.args[1] for op in program.ops if op.kind == "merge"}
+        self._room = Counter(op.detail[0] for op in program.ops if op.kind == "find")
+
+    def value(self, number: int) -> Typed:
+        op, width = self._ops[number], self._block.width
+        if number in self._known:
+            return self._known[number]
+        if op.kind == "const":
+            return literal(op.dtype, op.detail, width)
+        if op.kind == "width":
+            return self._code.splat(self._code.convert("trunc", self._block.arguments[op.detail].width, "i32"), width)
+        if number in self._escaped:
+            return self._code.load(vector(element_type(op.dtype), width), self._escaped[number])
+        return self._outside(number)
+
+    def emit(self, numbers: Sequence[int], depth: int = 0) -> None:
+        """Emit operations whose first `depth` scopes are open."""
+        ops = self._ops
+        numbers = [number for number in numbers if ops[number].kind not in ("when", "each")]
+        self._loads |= {(ops[n].scope, ops[n].args, ops[n].detail): n for n in numbers if ops[n].kind == "load"}
+        for opener, group in itertools.groupby(numbers, lambda number: ops[number].scope[depth : depth + 1]):
+            if not opener:
+                for number in group:
+                    self._emit_one(number)
+            elif ops[opener[0]].kind == "each":
+                self._each(opener[0], list(group), depth + 1)
+            else:
+                with self._code.only_if(self._code.any(self.value(ops[opener[0]].args[0]))):
+                    self._known = self._known.new_child()
+                    self.emit(list(group), depth + 1)
+                    self._known = self._known.parents
+
+    def _define(self, number: int, value: Typed) -> None:
+        self._known[number] = value
+        if number in self._merged and self._ops[number].scope:
+            self._escaped[number] = self._code.cell(value.type, value)
+        self._defined(number, value)
+
+    def _emit_one(self, number: int) -> None:
+        op, code, block = self._ops[number], self._code, self._block
+        if number in self._known:  # an element of an earlier run of loads, or a loop's own counter
+            return
+        args = [self.value(arg) for arg in op.args]
+        if op.kind == "load":
+            self._load(number)
+        elif op.kind in ("store", "accumulate"):
+            array, offset = op.detail[0]
+            getattr(block, op.kind)(array, self._pointers(array, op.args[0]), offset, args[1])
+        elif op.kind == "bound":
+            beyond = code.binary("icmp uge", *args)
+            self._fault(beyond, op.detail)
+            self._define(number, code.select(beyond, constant("i32", 0, block.width), code.convert("trunc", args[0], "i32")))
+        elif op.kind == "find":
+            self._define(number, self._find(op.detail[0], *args))
+        else:
+            self._define(number, arithmetic(code, op.kind, op.dtype, self._ops[op.args[0]].dtype, args))
+
+    def _pointers(self, array: int, index: int) -> list[Typed]:
+        if (array, index) not in self._known:
+            self._known[array, index] = self._block.pointers(array, self.value(index))
+        return self._known[array, index]
+
+    def _load(self, number: int) -> None:
+        op, block = self._ops[number], self._block
+        array, offset, version = op.detail
+        pointers = self._pointers(array, op.args[0])
+        run = [self._loads.get((op.scope, op.args, (array, offset + step, version)), -1) for step in range(RUN)]
+        if block.width % RUN == 0 and all(other >= number and other not in self._known for other in run):
+            for other, value in zip(run, block.load_run(array, pointers, offset), strict=True):
+                self._define(other, value)
+        else:
+            self._define(number, block.load(array, pointers, offset))
+
+    def _find(self, lists: Any, key: Typed, mask: Typed) -> Typed:
+        code, block = self._code, self._block
+        places = code.cell(key.type, constant("i32", 0, block.width))
+        with code.each_lane(mask) as lane:
+            place, length = block.single(lane).find(lists, code.lane(key, lane))
+            code.store(place, code.offset("i32", places, lane))
+            needed = code.convert("zext", code.binary("add", length, self._room[lists]), "i64")
+            self._full(code.binary("icmp sgt", needed, block.arguments[lists.keys].width))
+        return code.load(key.type, places)
+
+    def _each(self, opener: int, numbers: list[int], depth: int) -> None:
+        """Lists differ in length, so this takes one lane at a time, in scalar code."""
+        ops, code, block = self._ops, self._code, self._block
+        inputs = {arg for number in numbers for arg in ops[number].args if ops[arg].kind != "const"} - set(numbers)
+        vectors = {number: self.value(number) for number in sorted(inputs)}
+        with code.each_lane(code.binary("and", self.value(ops[opener].args[0]), block.exists)) as lane:
+            single = block.single(lane)
+            scalars = {number: code.lane(value, lane) for number, value in vectors.items()}
+            inner = Body(self._program, single, scalars.__getitem__, lambda *_: None, self._fault, self._full)
+            length, kept_cell = single.row(ops[opener].detail[0].length), code.cell("i32", constant("i32", 0))
+            with code.count(constant("i32", 0), code.load("i32", length)) as (cursor, _):
+                counters = {"cursor": cursor, "kept": code.load("i32", kept_cell)}
+                inner._known.update({n: counters[ops[n].kind] for n in numbers if ops[n].kind in counters})
+                *body, keep = numbers
+                inner.emit(body, depth)
+                stays = code.convert("zext", inner.value(ops[keep].args[0]), "i32")
+                code.store(code.binary("add nsw", counters["kept"], stays), kept_cell)
+            code.store(code.load("i32", kept_cell), length)

@@ -1,0 +1,186 @@
+"""A small writer of LLVM IR text. Values that cross blocks go through stack cells, which LLVM turns into registers."""
+
+import contextlib
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import torch
+
+
+class Typed(NamedTuple):
+    type: str
+    name: str
+
+    def __str__(self) -> str:
+        return f"{self.type} {self.name}"
+
+    @property
+    def element(self) -> str:
+        return self.type.removesuffix(">").split(" x ")[-1]
+
+    @property
+    def width(self) -> int:
+        return int(self.type[1:].split()[0]) if self.type.startswith("<") else 1
+
+
+def element_type(dtype: torch.dtype) -> str:
+    if dtype.is_floating_point:
+        return "float" if dtype == torch.float32 else "double"
+    return "i1" if dtype == torch.bool else f"i{8 * dtype.itemsize}"
+
+
+def vector(element: str, width: int) -> str:
+    return element if width == 1 else f"<{width} x {element}>"
+
+
+def constant(element: str, number: int | str, width: int = 1) -> Typed:
+    return Typed(vector(element, width), str(number) if width == 1 else f"splat ({element} {number})")
+
+
+def numbers(values: Sequence[int]) -> Typed:
+    return Typed(f"<{len(values)} x i32>", f"<{', '.join(f'i32 {value}' for value in values)}>")
+
+
+def mangled(type: str) -> str:
+    """How a type is spelt in the name of an intrinsic."""
+    typed = Typed(type, "")
+    element = {"float": "f32", "double": "f64", "ptr": "p0"}.get(typed.element, typed.element)
+    return element if typed.width == 1 else f"v{typed.width}{element}"
+
+
+class Builder:
+    def __init__(self) -> None:
+        self._names = itertools.count()
+        self._declarations: dict[str, None] = {}
+        self._cells: list[str] = []
+        self._lines: list[str] = []
+
+    def function(self, signature: str) -> str:
+        return "\n".join([*self._declarations, f"define {signature} {{", *self._cells, *self._lines, "}"])
+
+    def do(self, instruction: str) -> None:
+        self._lines.append(instruction)
+
+    def let(self, type: str, instruction: str) -> Typed:
+        name = f"%t{next(self._names)}"
+        self._lines.append(f"{name} = {instruction}")
+        return Typed(type, name)
+
+    def binary(self, instruction: str, a: Typed, b: Typed | int) -> Typed:
+        b = constant(a.element, b, a.width) if isinstance(b, int) else b
+        compares = instruction.startswith(("icmp", "fcmp"))
+        return self.let(vector("i1", a.width) if compares else a.type, f"{instruction} {a}, {b.name}")
+
+    def convert(self, instruction: str, value: Typed, element: str) -> Typed:
+        type = vector(element, value.width)
+        return value if type == value.type else self.let(type, f"{instruction} {value} to {type}")
+
+    def select(self, mask: Typed, yes: Typed, no: Typed) -> Typed:
+        return self.let(yes.type, f"select {mask}, {yes}, {no}")
+
+    def call(self, type: str, function: str, *args: Typed) -> Typed:
+        self._declarations[f"declare {type} @{function}({', '.join(arg.type for arg in args)})"] = None
+        instruction = f"call {type} @{function}({', '.join(map(str, args))})"
+        if type != "void":
+            return self.let(type, instruction)
+        self.do(instruction)
+        return Typed(type, "")
+
+    def intrinsic(self, name: str, *args: Typed) -> Typed:
+        return self.call(args[0].type, f"llvm.{name}.{mangled(args[0].type)}", *args)
+
+    def offset(self, element: str, pointer: Typed, index: Typed | int) -> Typed:
+        index = constant("i64", index) if isinstance(index, int) else self.convert("zext", index, "i64")
+        return self.let(vector("ptr", index.width), f"getelementptr {element}, {pointer}, {index}")
+
+    def load(self, type: str, pointer: Typed) -> Typed:
+        return self.let(type, f"load {type}, {pointer}, align 1")
+
+    def store(self, value: Typed, pointer: Typed) -> None:
+        self.do(f"store {value}, {pointer}, align 1")
+
+    def cell(self, type: str, first: Typed | None = None) -> Typed:
+        pointer = Typed("ptr", f"%t{next(self._names)}")
+        self._cells += [f"{pointer.name} = alloca {type}", f"store {type} zeroinitializer, {pointer}"]
+        if first:
+            self.store(first, pointer)
+        return pointer
+
+    def lane(self, value: Typed, lane: Typed | int) -> Typed:
+        lane = constant("i32", lane) if isinstance(lane, int) else lane
+        return value if value.width == 1 else self.let(value.element, f"extractelement {value}, {lane}")
+
+    def pack(self, scalars: Sequence[Typed]) -> Typed:
+        if len(scalars) == 1:
+            return scalars[0]
+        packed = Typed(vector(scalars[0].type, len(scalars)), "poison")
+        for lane, scalar in enumerate(scalars):
+            packed = self.let(packed.type, f"insertelement {packed}, {scalar}, i32 {lane}")
+        return packed
+
+    def shuffle(self, a: Typed, b: Typed, picks: Sequence[int]) -> Typed:
+        return self.let(vector(a.element, len(picks)), f"shufflevector {a}, {b}, {numbers(picks)}")
+
+    def splat(self, scalar: Typed, width: int) -> Typed:
+        if width == 1:
+            return scalar
+        type = vector(scalar.type, width)
+        first = self.let(type, f"insertelement {type} poison, {scalar}, i32 0")
+        return self.shuffle(first, first, [0] * width)
+
+    def bits(self, mask: Typed) -> Typed:
+        """A mask as an i32 with one bit a lane."""
+        packed = mask if mask.width == 1 else self.let(f"i{mask.width}", f"bitcast {mask} to i{mask.width}")
+        return self.convert("zext", packed, "i32")
+
+    def any(self, mask: Typed) -> Typed:
+        return self.binary("icmp ne", self.bits(mask), 0)
+
+    def lowest_bit(self, bits: Typed) -> Typed:
+        return self.intrinsic("cttz", bits, constant("i1", 1))
+
+    def label(self) -> str:
+        return f"b{next(self._names)}"
+
+    def land(self, label: str) -> None:
+        self._lines += [f"br label %{label}", f"{label}:"]
+
+    def leave_unless(self, condition: Typed, label: str) -> None:
+        onward = self.label()
+        self._lines += [f"br {condition}, label %{onward}, label %{label}", f"{onward}:"]
+
+    @contextlib.contextmanager
+    def only_if(self, condition: Typed) -> Iterator[None]:
+        end = self.label()
+        self.leave_unless(condition, end)
+        yield
+        self.land(end)
+
+    @contextlib.contextmanager
+    def loop(self) -> Iterator[str]:
+        """Repeat for ever. Yields the label to leave by."""
+        top, end = self.label(), self.label()
+        self.land(top)
+        yield end
+        self._lines += [f"br label %{top}", f"{end}:"]
+
+    @contextlib.contextmanager
+    def count(self, first: Typed, stop: Typed, step: int = 1) -> Iterator[tuple[Typed, str]]:
+        """Loop over range(first, stop, step). Yields the counter and the label to leave by."""
+        cell = self.cell(first.type, first)
+        with self.loop() as end:
+            counter = self.load(first.type, cell)
+            self.leave_unless(self.binary("icmp slt", counter, stop), end)
+            yield counter, end
+            self.store(self.binary("add nsw", counter, step), cell)
+
+    @contextlib.contextmanager
+    def each_lane(self, mask: Typed) -> Iterator[Typed]:
+        """Loop over the lanes that a mask has, in order."""
+        cell = self.cell("i32", self.bits(mask))
+        with self.loop() as end:
+            left = self.load("i32", cell)
+            self.leave_unless(self.binary("icmp ne", left, 0), end)
+            self.store(self.binary("and", left, self.binary("sub", left, 1)), cell)
+            yield constant("i32", 0) if mask.width == 1 else self.lowest_bit(left)

@@ -1,0 +1,152 @@
+"""Memory access for a block of adjacent lanes.
+
+A block that runs past the last lane repeats that lane. The repeats compute what it computes, so their stores are
+harmless; only sums into shared memory and loops over entries must leave them out.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+
+from torchtd.engines.fused.builder import Builder, Typed, constant, element_type, mangled, numbers, vector
+from torchtd.engines.fused.program import Array, ListArrays
+from torchtd.primitives import Lists
+
+RUN = 4  # adjacent elements that each lane loads at once
+
+
+class Argument(NamedTuple):
+    spec: Array
+    pointer: Typed
+    width: Typed  # i64
+
+    @property
+    def stored(self) -> str:
+        return "i8" if self.spec.dtype == torch.bool else element_type(self.spec.dtype)
+
+
+class Block:
+    """`width` lanes from lane `first`, of which `count` exist. Shared arrays are read at row `learner`."""
+
+    def __init__(
+        self, code: Builder, arguments: Sequence[Argument], width: int, first: Typed, count: Typed, learner: Typed
+    ) -> None:
+        self.code, self.arguments, self.width, self.first, self.learner = code, arguments, width, first, learner
+        self.last = code.binary("sub", code.convert("trunc", count, "i32"), 1)
+        order = numbers(range(width)) if width > 1 else constant("i32", 0)
+        self.exists = code.binary("icmp sle", order, code.splat(self.last, width))
+        self.rows = code.intrinsic("umin", order, code.splat(self.last, width))
+
+    def single(self, lane: Typed) -> "Block":
+        code = self.code
+        first = code.binary("add", self.first, code.convert("zext", code.intrinsic("umin", lane, self.last), "i64"))
+        return Block(code, self.arguments, 1, first, constant("i64", 1), self.learner)
+
+    def row(self, array: int) -> Typed:
+        """A pointer to the row of the block's first lane."""
+        argument = self.arguments[array]
+        if argument.spec.rows == "all":
+            return argument.pointer
+        row = self.first if argument.spec.rows == "lane" else self.learner
+        return self.code.offset(argument.stored, argument.pointer, self.code.binary("mul", row, argument.width))
+
+    def pointers(self, array: int, index: Typed) -> list[Typed]:
+        """Each lane's pointer to its element `index`. Loading lane by lane is faster than the hardware's gather."""
+        code, row = self.code, self.row(array)
+        if self.arguments[array].spec.rows == "lane":
+            index = code.binary("add", index, self._row_starts(array))
+        return [code.offset(self.arguments[array].stored, row, code.lane(index, lane)) for lane in range(self.width)]
+
+    def load(self, array: int, pointers: Sequence[Typed], offset: int) -> Typed:
+        code, stored = self.code, self.arguments[array].stored
+        return self._from_memory(array, code.pack([code.load(stored, code.offset(stored, at, offset)) for at in pointers]))
+
+    def load_run(self, array: int, pointers: Sequence[Typed], offset: int) -> list[Typed]:
+        """RUN adjacent elements, as one load a lane and a 4x4 transpose."""
+        code, stored, width = self.code, self.arguments[array].stored, self.width
+        runs = [code.load(vector(stored, RUN), code.offset(stored, at, offset)) for at in pointers]
+
+        def joined(parts: Sequence[Typed]) -> Typed:
+            half = len(parts) // 2
+            return code.shuffle(joined(parts[:half]), joined(parts[half:]), range(RUN * len(parts))) if half else parts[0]
+
+        def mixed(a: Typed, b: Typed, picks: tuple[int, ...]) -> Typed:
+            return code.shuffle(a, b, [at + pick % RUN + pick // RUN * width for at in range(0, width, RUN) for pick in picks])
+
+        a, b, c, d = (joined(runs[lane::RUN]) for lane in range(RUN))
+        halves = [(mixed(a, b, picks), mixed(c, d, picks)) for picks in ((0, 4, 1, 5), (2, 6, 3, 7))]
+        return [self._from_memory(array, mixed(*half, picks)) for half in halves for picks in ((0, 1, 4, 5), (2, 3, 6, 7))]
+
+    def store(self, array: int, pointers: Sequence[Typed], offset: int, value: Typed) -> None:
+        code, stored = self.code, self.arguments[array].stored
+        value = code.convert("zext", value, stored)
+        for lane, at in enumerate(pointers):
+            code.store(code.lane(value, lane), code.offset(stored, at, offset))
+
+    def accumulate(self, array: int, pointers: Sequence[Typed], offset: int, value: Typed) -> None:
+        code, stored = self.code, self.arguments[array].stored
+        real = self.arguments[array].spec.dtype.is_floating_point
+        value = code.select(self.exists, value, constant(stored, "-0.0" if real else 0, self.width))
+        for lane, at in enumerate(pointers):
+            at = code.offset(stored, at, offset)
+            code.store(code.binary("fadd" if real else "add", code.load(stored, at), code.lane(value, lane)), at)
+
+    def get(self, array: int, element: int) -> Typed:
+        """One element of each lane's row."""
+        code, (spec, _, _), stored = self.code, self.arguments[array], self.arguments[array].stored
+        at, type = code.offset(stored, self.row(array), element), vector(stored, self.width)
+        if self.width == 1:
+            return self._from_memory(array, code.load(stored, at))
+        if spec.width == 1:
+            repeat = code.splat(code.load(stored, code.offset(stored, at, self.last)), self.width)
+            return self._from_memory(array, self._masked("load", type, type, at, ALIGNED, self.exists, repeat))
+        every, pointers = constant("i1", 1, self.width), code.offset(stored, at, self._row_starts(array))
+        return self._from_memory(array, self._masked("gather", type, type, pointers, ALIGNED, every, Typed(type, "poison")))
+
+    def set(self, array: int, element: int, value: Typed) -> None:
+        code, (spec, _, _), stored = self.code, self.arguments[array], self.arguments[array].stored
+        at, value = code.offset(stored, self.row(array), element), code.convert("zext", value, stored)
+        if self.width == 1:
+            code.store(value, at)
+        elif spec.width == 1:
+            self._masked("store", "void", value.type, value, at, ALIGNED, self.exists)
+        else:
+            pointers = code.offset(stored, at, self._row_starts(array))
+            self._masked("scatter", "void", value.type, value, pointers, ALIGNED, self.exists)
+
+    def find(self, lists: ListArrays, key: Typed) -> tuple[Typed, Typed]:
+        """In a block of one lane, `Lists.find`. Returns the key's place and the list's new length."""
+        code, span = self.code, Lists.BLOCK
+        length, keys = code.load("i32", self.row(lists.length)), self.row(lists.keys)
+        found = code.cell("i32", length)
+        with code.count(constant("i32", 0), length, span) as (first, end):
+            stretch = code.load(vector("i32", span), code.offset("i32", keys, first))
+            hits = code.bits(code.binary("icmp eq", stretch, code.splat(key, span)))
+            place = code.binary("add", first, code.lowest_bit(code.binary("or", hits, 1 << 30)))
+            code.store(code.intrinsic("umin", place, length), found)  # past the length lie stale keys
+            code.leave_unless(code.binary("icmp eq", hits, 0), end)
+        place = code.load("i32", found)
+        new = code.binary("icmp eq", place, length)
+        code.store(key, code.offset("i32", keys, place))
+        for column in lists.columns:
+            stored = self.arguments[column].stored
+            at = code.offset(stored, self.row(column), place)
+            code.store(code.select(new, constant(stored, "0.0"), code.load(stored, at)), at)
+        length = code.binary("add", length, code.convert("zext", new, "i32"))
+        code.store(length, self.row(lists.length))
+        return place, length
+
+    def _row_starts(self, array: int) -> Typed:
+        code = self.code
+        return code.binary("mul", self.rows, code.splat(code.convert("trunc", self.arguments[array].width, "i32"), self.width))
+
+    def _from_memory(self, array: int, value: Typed) -> Typed:
+        return self.code.binary("icmp ne", value, 0) if self.arguments[array].spec.dtype == torch.bool else value
+
+    def _masked(self, name: str, result: str, data: str, *args: Typed) -> Typed:
+        pointer = next(arg for arg in args if arg.element == "ptr")
+        return self.code.call(result, f"llvm.masked.{name}.{mangled(data)}.{mangled(pointer.type)}", *args)
+
+
+ALIGNED = constant("i32", 1)

@@ -1,0 +1,195 @@
+"""How each family of tensor operators becomes arrays of scalar values."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from torchtd.engines.fused import indexing
+from torchtd.engines.fused.operators import ELEMENTWISE, IN_RESULT_DTYPE, MASKS, REDUCTIONS, SCANS, along, tree
+from torchtd.engines.fused.program import Value
+from torchtd.engines.fused.shadow import Shadows, each
+from torchtd.errors import CannotFuse
+
+IGNORES_VALUES = frozenset(
+    {"zeros_like", "ones_like", "full_like", "empty_like", "new_zeros", "new_ones", "new_full", "new_empty"}
+)
+
+
+def tensors_in(items: Iterable[Any]) -> list[Tensor]:
+    flat = [part for item in items for part in (item if isinstance(item, list | tuple) else [item])]
+    return [item for item in flat if isinstance(item, Tensor)]
+
+
+@dataclasses.dataclass
+class Call:
+    """One call of an operator, after torch has run it on the example."""
+
+    shadows: Shadows
+    func: Any
+    name: str  # without the underscore of an in-place form
+    args: Sequence[Any]
+    kwargs: dict[str, Any]
+    in_place: bool
+    result: Any = None
+
+    def named(self, name: str, default: Any = None) -> Any:
+        names = [argument.name for argument in self.func._schema.arguments]
+        return (dict(zip(names, self.args, strict=False)) | self.kwargs).get(name, default)
+
+    def values(self, operand: Tensor | float, dtype: torch.dtype | None = None) -> np.ndarray:
+        if not isinstance(operand, Tensor):
+            return np.array(self.shadows.program.const(operand, dtype or self.result.dtype), dtype=object)
+        values = self.shadows.read(operand)
+        return values if dtype in (None, operand.dtype) else each(lambda value: value.to(dtype), values)
+
+    def write_at(self, coordinates: Sequence[np.ndarray], values: np.ndarray, wrap: bool, accumulate: bool) -> list[Any]:
+        if not self.in_place:
+            self.shadows.write(self.result, self.values(self.args[0]))
+        self.shadows.write_at(self.result, coordinates, values, wrap, accumulate)
+        return []
+
+
+# A lowering gives the values of each output, or writes them itself.
+Lowering = Callable[[Call], Sequence[np.ndarray]]
+
+
+def _elementwise(call: Call) -> Sequence[np.ndarray]:
+    mask = MASKS.get(call.name)
+    dtype = call.result.dtype
+    if mask is None and (call.in_place or dtype == torch.bool) and len(call.args) > 1 and call.args[1] is not None:
+        dtype = torch.result_type(*call.args[:2])  # it computes in this, whatever it returns
+    elif mask is None and dtype == torch.bool:
+        dtype = call.args[0].dtype
+    options = {
+        name: option if option is None or isinstance(option, str) else call.values(option, dtype).item()
+        for name, option in call.kwargs.items()
+        if name != "out"
+    }
+    operands = [
+        None if operand is None else call.values(operand, torch.bool if place == mask else dtype)
+        for place, operand in enumerate(call.args)
+    ]
+    return [each(functools.partial(ELEMENTWISE[call.name], **options), *operands)]
+
+
+def _axes_and_values(call: Call) -> tuple[list[int], np.ndarray]:
+    values = call.values(call.args[0], call.result.dtype if call.name in IN_RESULT_DTYPE else None)
+    if not values.size:
+        raise CannotFuse("the tensor is empty")
+    dim, values = call.named("dim"), np.atleast_1d(values)
+    return [dim] if isinstance(dim, int) else list(dim or range(values.ndim)), values
+
+
+def _reduce(call: Call) -> Sequence[np.ndarray]:
+    axes, values = _axes_and_values(call)
+    reduced = along(REDUCTIONS[call.name], values, axes)
+    return [reduced[..., place].reshape(output.shape) for place, output in enumerate(tensors_in([call.result]))]
+
+
+def _scan(call: Call) -> Sequence[np.ndarray]:
+    axes, values = _axes_and_values(call)
+    return [np.moveaxis(along(SCANS[call.name], values, axes), -1, axes[0]).reshape(call.result.shape)]
+
+
+def _norm(call: Call) -> Sequence[np.ndarray]:
+    if call.named("ord", 2) != 2:
+        raise CannotFuse("only the Euclidean norm is known")
+    axes, values = _axes_and_values(call)
+    squares = along(lambda row: [tree(Value.__add__, [x * x for x in row]).apply("sqrt")], values, axes)
+    return [squares.reshape(call.result.shape)]
+
+
+def _product(call: Call) -> Sequence[np.ndarray]:
+    left, right = (call.values(operand) for operand in call.args[-2:])
+    if left.size * (right.shape[-1] if right.ndim > 1 else 1) > 4096:
+        raise CannotFuse("the product is too large to unroll")
+    return [np.asarray(left @ right, dtype=object)]
+
+
+def _rearrange(call: Call) -> Sequence[np.ndarray]:
+    """Operators that only move elements: run them on the elements' numbers to see where each goes."""
+    pool: list[Value] = []
+
+    def numbered(argument: Any) -> Any:
+        if isinstance(argument, list | tuple):
+            return [numbered(part) for part in argument]
+        if not isinstance(argument, Tensor):
+            return argument
+        pool.extend(call.values(argument).ravel())
+        return torch.arange(len(pool) - argument.numel(), len(pool)).view(argument.shape)
+
+    moved = call.func(*numbered(call.args), **call.kwargs)
+    return [np.asarray(np.array(pool, dtype=object)[np.array(moved.tolist())], dtype=object)]
+
+
+def _indices(call: Call) -> list[np.ndarray]:
+    indices = call.args[1]
+    if any(index is not None and index.dtype in (torch.bool, torch.uint8) for index in indices):
+        raise CannotFuse("a mask picks a varying number of elements: use torch.where")
+    return indexing.advanced(call.args[0].shape, [None if index is None else call.values(index) for index in indices])
+
+
+def _index_put(call: Call) -> Sequence[np.ndarray]:
+    tensor, (mask, *others), value = call.args[:3]
+    accumulate = call.named("accumulate", False)
+    if mask is not None and mask.dtype == torch.bool and not others and value.numel() == 1 and not accumulate:
+        masks = call.values(mask).reshape(*mask.shape, *[1] * (tensor.dim() - mask.dim()))
+        return [each(Value.select, masks, call.values(value, tensor.dtype), call.values(tensor))]
+    return call.write_at(_indices(call), call.values(value), wrap=True, accumulate=accumulate)
+
+
+def _scatter(call: Call) -> Sequence[np.ndarray]:
+    if call.named("reduce") is not None:
+        raise CannotFuse("`reduce` is not known")
+    _, axis, index, source = call.args
+    values = call.values(source[*map(slice, index.shape)] if isinstance(source, Tensor) and source.dim() else source)
+    return call.write_at(indexing.along_axis(axis, call.values(index)), values, False, call.name == "scatter_add")
+
+
+def _index_add(call: Call) -> Sequence[np.ndarray]:
+    tensor, axis, index, source = call.args
+    values = each(lambda value: value * call.named("alpha", 1), call.values(source))
+    return call.write_at(indexing.selected(tensor.shape, axis, call.values(index)), values, wrap=False, accumulate=True)
+
+
+def _gather(call: Call) -> Sequence[np.ndarray]:
+    tensor, axis, index = call.args[:3]
+    return [call.shadows.read_at(tensor, indexing.along_axis(axis, call.values(index)), wrap=False)]
+
+
+def _index_select(call: Call) -> Sequence[np.ndarray]:
+    tensor, axis, index = call.args
+    return [call.shadows.read_at(tensor, indexing.selected(tensor.shape, axis, call.values(index)), wrap=False)]
+
+
+LOWERINGS: dict[str, Lowering] = {
+    **dict.fromkeys(ELEMENTWISE, _elementwise),
+    **dict.fromkeys(REDUCTIONS, _reduce),
+    **dict.fromkeys(SCANS, _scan),
+    **dict.fromkeys(("cat", "stack", "flip", "roll", "repeat"), _rearrange),
+    **dict.fromkeys(("mm", "bmm", "mv", "dot"), _product),
+    **dict.fromkeys(("clone", "_to_copy"), lambda call: [call.values(call.args[0])]),
+    **dict.fromkeys(("copy", "fill"), lambda call: [call.values(call.args[1])]),
+    "zero": lambda call: [call.values(0)],
+    "linalg_vector_norm": _norm,
+    "index": lambda call: [call.shadows.read_at(call.args[0], _indices(call), wrap=True)],
+    "index_put": _index_put,
+    "index_select": _index_select,
+    "index_add": _index_add,
+    "gather": _gather,
+    "scatter": _scatter,
+    "scatter_add": _scatter,
+}
+
+
+def lowering_for(func: Any, name: str) -> Lowering:
+    if name == "_local_scalar_dense":
+        raise CannotFuse(f"the step reads a tensor's value in Python ({func}), as `if`, `.item()` and `one_hot` do")
+    if name not in LOWERINGS or func._overloadname == "decimals":
+        raise CannotFuse(f"it has no lowering for {func}")
+    return LOWERINGS[name]

@@ -1,0 +1,224 @@
+"""Elementwise operators and reductions of torch, in terms of scalar values."""
+
+import functools
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from torchtd.engines.fused.instructions import FUNCTIONS
+from torchtd.engines.fused.program import BOOL, INT64, Value
+from torchtd.errors import CannotFuse
+
+
+def tree(combine: Callable[[Any, Any], Any], items: Sequence[Any]) -> Any:
+    """Reduce in a balanced tree, whose depth the processor can overlap."""
+    half = len(items) // 2
+    return items[0] if half == 0 else combine(tree(combine, items[:half]), tree(combine, items[half:]))
+
+
+def extreme(values: Sequence[Value], largest: bool) -> Value:
+    """The largest or the smallest, and NaN if any is, as in torch."""
+    best = tree(lambda a, b: (a > b if largest else a < b).select(a, b), values)
+    if not best.dtype.is_floating_point:
+        return best
+    pairs = [values[first : first + 2] for first in range(0, len(values), 2)]
+    any_nan = tree(Value.__or__, [best.program.op("unordered", BOOL, pair[0], pair[-1]) for pair in pairs])
+    return any_nan.select(best.like(math.nan), best)
+
+
+def arg_extreme(values: Sequence[Value], largest: bool) -> Value:
+    best, program = extreme(values, largest), values[0].program
+    place = program.const(len(values) - 1, torch.int32)
+    for number in reversed(range(len(values) - 1)):
+        place = (values[number].eq(best) | values[number].ne(values[number])).select(place.like(number), place)
+    return place.to(INT64)
+
+
+def clamp(x: Value, min: Value | None = None, max: Value | None = None) -> Value:
+    for limit, below in (min, True), (max, False):
+        if limit is not None:
+            known = x.program.constant(limit)
+            if known is None or math.isnan(known):
+                x = extreme([x, limit], largest=below)
+            else:
+                x = (x < limit if below else x > limit).select(limit, x)
+    return x
+
+
+def absolute(x: Value) -> Value:
+    return x.apply("fabs") if x.dtype.is_floating_point else (x < 0).select(-x, x)
+
+
+def remainder(a: Value, b: Value) -> Value:
+    rest = a.apply("rem", _divisor(b))
+    return _wrong_sign(rest, b).select(rest + b, rest)
+
+
+def floor_divide(a: Value, b: Value) -> Value:
+    rest = a.apply("rem", _divisor(b))
+    if not a.dtype.is_floating_point:
+        return a / _divisor(b) - _wrong_sign(rest, b).to(a.dtype)
+    quotient = (a - rest) / b - _wrong_sign(rest, b).to(a.dtype)  # as Python and torch do it, which is not floor(a / b)
+    whole = quotient.apply("floor")
+    return b.eq(0).select(a / b, (quotient - whole > 0.5).select(whole + 1, whole))
+
+
+def divide(a: Value, b: Value, rounding_mode: str | None = None) -> Value:
+    if rounding_mode == "floor":
+        return floor_divide(a, b)
+    return rounded("trunc", a / _divisor(b)) if rounding_mode else a / b
+
+
+def _wrong_sign(rest: Value, divisor: Value) -> Value:
+    return rest.ne(0) & ((rest < 0) ^ (divisor < 0))
+
+
+def _divisor(b: Value) -> Value:
+    """Whole-number division by zero would kill the process: raise instead."""
+    if b.dtype.is_floating_point or b.program.constant(b):
+        return b
+    checked = b.program.bound(b.eq(0), 1, "a whole number in the env, rule or policy is divided by zero")
+    return b.eq(0).select(checked.to(b.dtype) + 1, b)
+
+
+def rounded(how: str, x: Value) -> Value:
+    return x.apply(how) if x.dtype.is_floating_point else x
+
+
+def shift(kind: str, a: Value, count: Value) -> Value:
+    bits = 8 * a.dtype.itemsize
+    if a.program.ceiling(count) > bits:
+        spent = a.like(0) if kind == "shl" or not a.dtype.is_signed else a.apply(kind, bits - 1)
+        return ((count < 0) | (count >= bits)).select(spent, a.apply(kind, count))
+    return a.program.assume_below(a.apply(kind, count), a.program.ceiling(a) if kind == "shr" else math.inf)
+
+
+def power(base: Value, exponent: Value) -> Value:
+    known = base.program.constant(exponent)
+    if known in (0, 1, 2, 3) or (known is not None and not base.dtype.is_floating_point and 0 <= known <= 64):
+        return functools.reduce(Value.__mul__, [base] * int(known), base.like(1))
+    if not base.dtype.is_floating_point:
+        raise CannotFuse("it has no powers of whole numbers with a varying exponent")
+    return base.apply("sqrt") if known == 0.5 else base.apply("pow", exponent)
+
+
+def lerp(a: Value, b: Value, weight: Value) -> Value:
+    return (absolute(weight) < 0.5).select(a + weight * (b - a), b - (b - a) * (a.like(1) - weight))
+
+
+def nan_to_num(x: Value, nan: Value | None = None, posinf: Value | None = None, neginf: Value | None = None) -> Value:
+    if not x.dtype.is_floating_point:
+        return x
+    top = torch.finfo(x.dtype).max
+    x = x.ne(x).select(nan or x.like(0), x)
+    return x.eq(math.inf).select(posinf or x.like(top), x.eq(-math.inf).select(neginf or x.like(-top), x))
+
+
+def _function(name: str) -> Callable[..., Value]:
+    return lambda x, *others: x.apply(name, *others)
+
+
+# Each takes its operands in their promoted dtype, but for the masks that MASKS names.
+ELEMENTWISE: dict[str, Callable[..., Value]] = {
+    **{name: _function(name) for name in FUNCTIONS},
+    **{name: functools.partial(rounded, name) for name in ("floor", "ceil", "trunc")},
+    "round": functools.partial(rounded, "roundeven"),
+    "add": lambda a, b, alpha=1: a + b * alpha,
+    "sub": lambda a, b, alpha=1: a - b * alpha,
+    "rsub": lambda a, b, alpha=1: b - a * alpha,
+    "mul": Value.__mul__,
+    "div": divide,
+    "floor_divide": floor_divide,
+    "remainder": remainder,
+    "fmod": lambda a, b: a.apply("rem", _divisor(b)),
+    "neg": Value.__neg__,
+    "abs": absolute,
+    "sign": lambda x: (x > 0).to(x.dtype) - (x < 0).to(x.dtype),
+    "sgn": lambda x: (x > 0).to(x.dtype) - (x < 0).to(x.dtype),
+    "frac": lambda x: x - x.apply("trunc"),
+    "reciprocal": lambda x: x.like(1) / x,
+    "rsqrt": lambda x: x.like(1) / x.apply("sqrt"),
+    "sigmoid": lambda x: x.like(1) / ((-x).apply("exp") + 1),
+    "relu": lambda x: clamp(x, x.like(0)),
+    "pow": power,
+    "lerp": lerp,
+    "addcmul": lambda x, a, b, value=1: x + a * value * b,
+    "addcdiv": lambda x, a, b, value=1: x + a * value / b,
+    "nan_to_num": nan_to_num,
+    "minimum": lambda a, b: extreme([a, b], largest=False),
+    "maximum": lambda a, b: extreme([a, b], largest=True),
+    "clamp": clamp,
+    "clamp_min": clamp,
+    "clamp_max": lambda x, top: clamp(x, None, top),
+    "eq": Value.eq,
+    "ne": Value.ne,
+    "lt": Value.__lt__,
+    "le": Value.__le__,
+    "gt": Value.__gt__,
+    "ge": Value.__ge__,
+    "isnan": lambda x: x.ne(x),
+    "isinf": lambda x: absolute(x).eq(math.inf) if x.dtype.is_floating_point else x.ne(x),
+    "bitwise_and": Value.__and__,
+    "bitwise_or": Value.__or__,
+    "bitwise_xor": Value.__xor__,
+    "bitwise_not": Value.__invert__,
+    "logical_and": lambda a, b: a.to(BOOL) & b.to(BOOL),
+    "logical_or": lambda a, b: a.to(BOOL) | b.to(BOOL),
+    "logical_xor": lambda a, b: a.to(BOOL) ^ b.to(BOOL),
+    "logical_not": lambda x: ~x.to(BOOL),
+    **dict.fromkeys(("__lshift__", "__ilshift__", "bitwise_left_shift"), functools.partial(shift, "shl")),
+    **dict.fromkeys(("__rshift__", "__irshift__", "bitwise_right_shift"), functools.partial(shift, "shr")),
+    "where": Value.select,
+    "masked_fill": lambda x, mask, value: mask.select(value, x),
+}
+MASKS = {"where": 0, "masked_fill": 1}
+
+
+def _softmax(values: Sequence[Value], log: bool) -> list[Value]:
+    top = extreme(values, largest=True)
+    weights = [(value - top).apply("exp") for value in values]
+    total = tree(Value.__add__, weights)
+    return [value - top - total.apply("log") for value in values] if log else [weight / total for weight in weights]
+
+
+def _cumsum(values: Sequence[Value]) -> list[Value]:
+    # On a CPU, torch keeps a running sum of float32 in float64.
+    wide = [value.to(torch.float64) if value.dtype.is_floating_point else value for value in values]
+    return list(itertools.accumulate(wide))
+
+
+# Each takes the elements along the reduced axes, and gives a value for each of the operator's outputs.
+REDUCTIONS: dict[str, Callable[[Sequence[Value]], Sequence[Value]]] = {
+    "sum": lambda values: [tree(Value.__add__, values)],
+    "mean": lambda values: [tree(Value.__add__, values) / len(values)],
+    "prod": lambda values: [tree(Value.__mul__, values)],
+    "any": lambda values: [tree(Value.__or__, [value.to(BOOL) for value in values])],
+    "all": lambda values: [tree(Value.__and__, [value.to(BOOL) for value in values])],
+    "amax": lambda values: [extreme(values, largest=True)],
+    "amin": lambda values: [extreme(values, largest=False)],
+    "argmax": lambda values: [arg_extreme(values, largest=True)],
+    "argmin": lambda values: [arg_extreme(values, largest=False)],
+    "max": lambda values: [extreme(values, largest=True), arg_extreme(values, largest=True)],
+    "min": lambda values: [extreme(values, largest=False), arg_extreme(values, largest=False)],
+}
+IN_RESULT_DTYPE = ("sum", "mean", "prod", "cumsum", "cumprod")
+
+# Each maps the elements along one axis to as many.
+SCANS: dict[str, Callable[[Sequence[Value]], Sequence[Value]]] = {
+    "cumsum": _cumsum,
+    "cumprod": lambda values: list(itertools.accumulate(values, Value.__mul__)),
+    "_softmax": functools.partial(_softmax, log=False),
+    "_log_softmax": functools.partial(_softmax, log=True),
+}
+
+
+def along(function: Callable[[Sequence[Value]], Sequence[Value]], values: np.ndarray, axes: Sequence[int]) -> np.ndarray:
+    """Apply `function` to the elements along `axes`. Its results form the last axis, after the axes that are left."""
+    moved = np.moveaxis(values, axes, range(-len(axes), 0))
+    kept = moved.shape[: values.ndim - len(axes)]
+    rows = [list(function(list(row))) for row in moved.reshape(math.prod(kept), -1)]
+    return np.array(rows, dtype=object).reshape(*kept, -1)

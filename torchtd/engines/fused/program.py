@@ -1,0 +1,251 @@
+"""One lane's step as a flat list of scalar operations, each defined once."""
+
+import contextlib
+import struct
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from torchtd.errors import CannotFuse
+
+BOOL, INT32, INT64 = torch.bool, torch.int32, torch.int64
+DTYPES = (BOOL, torch.uint8, torch.int8, torch.int16, INT32, INT64, torch.float32, torch.float64)
+WRITES = ("store", "accumulate")
+EFFECTS = (*WRITES, "set", "find", "keep")
+
+
+class Array(NamedTuple):
+    """A tensor that the kernel is given a pointer to."""
+
+    dtype: torch.dtype
+    rows: str  # what a row belongs to: "lane", "learner" (shared by its lanes), or "all" (a constant: one row)
+    width: int | None  # elements in a row; None if it is known only at run time
+
+
+class ListArrays(NamedTuple):
+    """The arrays of one `primitives.Lists`."""
+
+    length: int
+    keys: int
+    columns: tuple[int, ...]
+
+
+class Op(NamedTuple):
+    """Arithmetic kinds are named as in `instructions`. The others, with their `args` and their `detail`:
+
+    const (; bits)                         get (; array, element)        set (value; array, element)
+    bound (index; size, message)           width (; array)               merge (mask, new, old)
+    load (index; array, offset, version)   store, accumulate (index, value; array, offset, operator)
+    when (mask): opens a scope that is skipped if no lane has the mask
+    find (key, mask; lists)                each (mask; lists): opens a scope that runs for each entry, and in it:
+    cursor, kept: where the entry is read and written      keep (flag): whether the entry stays
+    """
+
+    kind: str
+    dtype: torch.dtype
+    args: tuple[int, ...]
+    detail: Any
+    scope: tuple[int, ...]  # the `when` and `each` operations that it is inside, outermost first
+
+
+class Program:
+    def __init__(self) -> None:
+        self.ops: list[Op] = []
+        self.arrays: list[Array] = []
+        self.messages: list[str] = []  # of the errors that `bound` operations raise
+        self.scope: tuple[int, ...] = ()
+        self._known: dict[tuple[Any, ...], int] = {}
+        self._constants: dict[int, Any] = {}
+        self._below: dict[int, int] = {}  # values known to lie in 0 .. n - 1
+
+    def add(self, kind: str, dtype: torch.dtype, args: tuple[int, ...] = (), detail: Any = None) -> int:
+        """The number of this operation, which is appended unless an equal one is in sight."""
+        key = (kind, dtype, args, detail)
+        number = self._known.get(key)
+        if number is None or not self._in_sight(number):
+            if kind != "merge" and not all(map(self._in_sight, args)):
+                raise CannotFuse("a value computed inside `when` or `each` is used after it")
+            number = self._known[key] = len(self.ops)
+            self.ops.append(Op(kind, dtype, args, detail, () if kind in ("const", "get", "width") else self.scope))
+        return number
+
+    def op(self, kind: str, dtype: torch.dtype, *args: "Value", detail: Any = None, lane: int | None = None) -> "Value":
+        for arg in args:
+            if arg.lane is not None and arg.lane != lane:
+                if lane is not None:
+                    raise CannotFuse("one environment's result depends on another's")
+                lane = arg.lane
+        return Value(self, self.add(kind, dtype, tuple(arg.number for arg in args), detail), dtype, lane)
+
+    def const(self, number: Any, dtype: torch.dtype) -> "Value":
+        if dtype not in DTYPES:
+            raise CannotFuse(f"it has no {dtype}")
+        if dtype.is_floating_point:
+            with np.errstate(over="ignore"):
+                number = float(np.float32(number) if dtype == torch.float32 else number)
+            bits = struct.unpack("Q", struct.pack("d", number))[0]
+        else:
+            low, span = (0, 2) if dtype == BOOL else (torch.iinfo(dtype).min, 256**dtype.itemsize)
+            bits = number = (int(bool(number) if dtype == BOOL else number) - low) % span + low
+        value = self.op("const", dtype, detail=bits)
+        self._constants[value.number] = number
+        return value
+
+    def constant(self, value: "Value") -> Any:
+        """The number that `value` always is, or None."""
+        return self._constants.get(value.number)
+
+    def bound(self, index: "Value", size: "int | Value", message: str) -> "Value":
+        """`index` as an int32 that is safe to use. At run time one out of range becomes 0 and raises `message`."""
+        if isinstance(size, int) and self.ceiling(index) <= size:
+            return index.to(INT32)
+        if message not in self.messages:
+            self.messages.append(message)
+        index = index.to(INT64 if index.dtype == INT64 else INT32)
+        limit = size.to(index.dtype) if isinstance(size, Value) else self.const(size, index.dtype)
+        safe = self.op("bound", INT32, index, limit, detail=self.messages.index(message))
+        return self.assume_below(safe, size if isinstance(size, int) else 2**31)
+
+    def ceiling(self, value: "Value") -> float:
+        """An n such that `value` is sure to lie in 0 .. n - 1, or infinity."""
+        number = self.constant(value)
+        if number is not None:
+            return number + 1 if number >= 0 else np.inf
+        return 2 if value.dtype == BOOL else self._below.get(value.number, np.inf)
+
+    def assume_below(self, value: "Value", ceiling: float) -> "Value":
+        if value.dtype in (INT32, INT64) and ceiling <= min(2**31, self.ceiling(value)):
+            self._below[value.number] = int(ceiling)
+        return value
+
+    @contextlib.contextmanager
+    def inside(self, opener: "Value") -> Iterator[None]:
+        self.scope = (*self.scope, opener.number)
+        try:
+            yield
+        finally:
+            self.scope = self.scope[:-1]
+
+    def live(self) -> list[int]:
+        """The numbers of the operations that an effect depends on, in order."""
+        needed = [op.kind in EFFECTS for op in self.ops]
+        for number in reversed(range(len(self.ops))):
+            if needed[number]:
+                for other in (*self.ops[number].args, *self.ops[number].scope):
+                    needed[other] = True
+        return [number for number, wanted in enumerate(needed) if wanted]
+
+    def _in_sight(self, number: int) -> bool:
+        scope = self.ops[number].scope
+        return scope == self.scope[: len(scope)]
+
+
+class Value:
+    """The result of an operation, in one of the traced lanes or (None) the same in all. Operands share a dtype."""
+
+    __slots__ = ("dtype", "lane", "number", "program")
+
+    def __init__(self, program: Program, number: int, dtype: torch.dtype, lane: int | None) -> None:
+        self.program, self.number, self.dtype, self.lane = program, number, dtype, lane
+
+    def like(self, other: Any) -> "Value":
+        return other if isinstance(other, Value) else self.program.const(other, self.dtype)
+
+    def to(self, dtype: torch.dtype) -> "Value":
+        program, op = self.program, self.program.ops[self.number]
+        if dtype == self.dtype:
+            return self
+        number = program.constant(self)
+        if number is not None and (dtype.is_floating_point or np.isfinite(number)):
+            return program.const(number, dtype)
+        if dtype == BOOL:
+            return self.ne(0)
+        if dtype not in DTYPES:
+            raise CannotFuse(f"it has no {dtype}")
+        if op.kind == "cast" and self.dtype == INT64 and program.ops[op.args[0]].dtype == dtype == INT32:
+            return Value(program, op.args[0], dtype, self.lane)
+        return program.assume_below(program.op("cast", dtype, self), program.ceiling(self))
+
+    def apply(self, kind: str, *others: Any) -> "Value":
+        return self.program.op(kind, self.dtype, self, *map(self.like, others))
+
+    def select(self, yes: "Value", no: Any) -> "Value":
+        program, no = self.program, yes.like(no)
+        if (known := program.constant(self)) is not None:
+            return yes if known else no
+        if (yes.number, yes.lane) == (no.number, no.lane):
+            return yes
+        chosen = program.op("select", yes.dtype, self, yes, no)
+        return program.assume_below(chosen, max(program.ceiling(yes), program.ceiling(no)))
+
+    def eq(self, other: Any) -> "Value":
+        return self._compare("eq", other)
+
+    def ne(self, other: Any) -> "Value":
+        return self._compare("ne", other)
+
+    def __lt__(self, other: Any) -> "Value":
+        return self._compare("lt", other)
+
+    def __le__(self, other: Any) -> "Value":
+        return self._compare("le", other)
+
+    def __gt__(self, other: Any) -> "Value":
+        return self.like(other) < self
+
+    def __ge__(self, other: Any) -> "Value":
+        return self.like(other) <= self
+
+    def __add__(self, other: Any) -> "Value":
+        if self.dtype == BOOL:
+            return self | other
+        return self._arithmetic("add", other, None if self.dtype.is_floating_point else 0, lambda a, b: a + b - 1)
+
+    def __mul__(self, other: Any) -> "Value":
+        if self.dtype == BOOL:
+            return self & other
+        return self._arithmetic("mul", other, 1, lambda a, b: (a - 1) * (b - 1) + 1)
+
+    def __sub__(self, other: Any) -> "Value":
+        return self.apply("sub", other)
+
+    def __truediv__(self, other: Any) -> "Value":
+        return self.apply("div", other)
+
+    def __and__(self, other: Any) -> "Value":
+        if self.dtype == BOOL and 0 in (self.program.constant(self), self.program.constant(self.like(other))):
+            return self.like(0)
+        return self._arithmetic("and", other, 1 if self.dtype == BOOL else -1, min)
+
+    def __or__(self, other: Any) -> "Value":
+        return self._arithmetic("or", other, 0, lambda a, b: np.inf)
+
+    def __xor__(self, other: Any) -> "Value":
+        return self.apply("xor", other)
+
+    def __invert__(self) -> "Value":
+        return self ^ -1
+
+    def __neg__(self) -> "Value":
+        return self.apply("neg") if self.dtype.is_floating_point else self.like(0) - self
+
+    def _compare(self, kind: str, other: Any) -> "Value":
+        other, program = self.like(other), self.program
+        if kind == "lt" and program.constant(other) == 0 and program.ceiling(self) < np.inf and self.dtype in (INT32, INT64):
+            return program.const(False, BOOL)
+        return program.op(kind, BOOL, self, other)
+
+    def _arithmetic(self, kind: str, other: Any, identity: int | None, ceiling: Any) -> "Value":
+        """Also tracks the range of whole numbers, so that most index checks and 64-bit arithmetic fall away."""
+        program, other = self.program, self.like(other)
+        if identity is not None and identity in (program.constant(self), program.constant(other)):
+            return other if program.constant(self) == identity else self
+        if self.dtype not in (INT32, INT64):
+            return self.apply(kind, other)
+        ceilings = program.ceiling(self), program.ceiling(other)
+        top = ceiling(*ceilings)
+        if self.dtype == INT64 and top <= 2**31 and max(ceilings) <= 2**31:
+            return program.assume_below(self.to(INT32).apply(kind, other.to(INT32)), top).to(INT64)
+        return program.assume_below(self.apply(kind, other), top)

@@ -1,0 +1,176 @@
+"""Runs a step once on two lanes, and records what each tensor operator does to each element."""
+
+import functools
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from torchtd import primitives
+from torchtd.engines.base import Steppable
+from torchtd.engines.fused.lowering import IGNORES_VALUES, Call, lowering_for, tensors_in
+from torchtd.engines.fused.program import INT32, ListArrays, Program, Value
+from torchtd.engines.fused.shadow import LANES, Shadows, each
+from torchtd.errors import CannotFuse
+
+
+class Trace(NamedTuple):
+    program: Program
+    constants: list[Tensor]  # the program's arrays after those of the state
+    running: int  # the array that says whether a lane is running
+
+
+def trace(batch: Steppable) -> Trace:
+    """Record one step of a batch of LANES learners with one environment each."""
+    program = Program()
+    shadows = Shadows(program, batch.state)
+    token = primitives.twin.set(_Twins(shadows))
+    try:
+        with _Escapes(shadows), _Operators(shadows):
+            batch.step()
+    finally:
+        primitives.twin.reset(token)
+    shadows.finish()
+    running = next(array for array, slot in enumerate(batch.state.slots) if slot.tensor is batch.running)
+    return Trace(program, shadows.constants, running)
+
+
+class _Escapes(TorchFunctionMode):
+    """Catches the ways out of torch that pass no operator, and would freeze the example's values into the program."""
+
+    WAYS_OUT = frozenset({Tensor.tolist, Tensor.numpy, Tensor.__array__, Tensor.__dlpack__, Tensor.__repr__})
+
+    def __init__(self, shadows: Shadows) -> None:
+        super().__init__()
+        self._shadows = shadows
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in self.WAYS_OUT and self._shadows.is_traced(args[0]):
+            raise CannotFuse(f"the step reads a tensor's values in Python, by {func.__name__}")
+        return func(*args, **(kwargs or {}))
+
+
+class _Operators(TorchDispatchMode):
+    def __init__(self, shadows: Shadows) -> None:
+        super().__init__()
+        self._shadows = shadows
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # skipping it means importing it, which takes a second
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        shadows, kwargs = self._shadows, kwargs or {}
+        name, in_place, is_view, is_random = _describe(func)
+        if is_view:
+            result = func(*args, **kwargs)
+            if name == "lift_fresh":
+                shadows.own(result)
+            return result
+        if is_random:
+            raise CannotFuse(f"{func} draws from torch's global generator: use the noise that the step is given")
+        target = kwargs.get("out", args[0] if in_place else None)
+        if isinstance(target, Tensor) and target.numel() and not shadows.may_change(target):
+            raise CannotFuse(f"{func} changes a tensor that is not part of the learner's state")
+        traced = name not in IGNORES_VALUES and any(map(shadows.is_traced, tensors_in([*args, *kwargs.values()])))
+        lower = lowering_for(func, name) if traced else None
+        call = Call(shadows, func, name, args, kwargs, in_place)
+        result = call.result = func(*args, **kwargs)
+        outputs = tensors_in([result])
+        for output in outputs:
+            shadows.own(output)
+        if lower and outputs[0].numel():
+            shadows.operator += 1
+            try:
+                for output, values in zip(outputs, lower(call), strict=False):
+                    shadows.write(output, values)
+            except CannotFuse as error:
+                raise CannotFuse(f"in {func}, {error}") from None
+        return result
+
+
+@functools.cache
+def _describe(func: Any) -> tuple[str, bool, bool, bool]:
+    name, schema = func.overloadpacket.__name__, func._schema
+    first = schema.arguments[0].alias_info if schema.arguments else None
+    in_place = first is not None and first.is_write
+    is_view = func.is_view or torch.Tag.inplace_view in func.tags or name == "_unsafe_view"
+    plain = name if name.endswith("__") else name.removesuffix("_")
+    return plain, in_place, is_view, torch.Tag.nondeterministic_seeded in func.tags
+
+
+class _Twins:
+    """The fused side of `primitives`."""
+
+    def __init__(self, shadows: Shadows) -> None:
+        self._shadows, self._program = shadows, shadows.program
+        self._openers = itertools.count()
+
+    def when(self, mask: Tensor, block: Callable[[Tensor], None]) -> None:
+        masks = self._shadows.read(mask)
+        if all(self._program.constant(lane) == 0 for lane in masks):
+            return
+        before = [registers.values.copy() for registers in self._shadows.carried.values()]
+        with self._program.inside(self._open("when", masks)):
+            block(mask)
+        for registers, old in zip(self._shadows.carried.values(), before, strict=True):
+            for place, new in enumerate(registers.values):
+                if new.number != old[place].number:
+                    lane = masks[place * LANES // len(old)]
+                    registers.values[place] = self._program.op("merge", new.dtype, lane, new, old[place])
+
+    def in_range(self, index: Tensor, size: int, message: str) -> Tensor:
+        values = each(lambda value: self._program.bound(value, size, message), self._shadows.read(index))
+        return self._tensor(values, index.dtype)
+
+    def find(self, lists: primitives.Lists, key: Tensor, where: Tensor) -> Tensor:
+        arrays = self._arrays(lists)
+        pairs = enumerate(zip(self._shadows.read(key), self._shadows.read(where), strict=True))
+        found = [self._shadows.effect("find", key.to(INT32), mask, detail=arrays, lane=lane) for lane, (key, mask) in pairs]
+        self._changed(lists)
+        return self._tensor(np.array(found), torch.int64)
+
+    def each(self, lists: primitives.Lists, update: primitives.EntryUpdate, where: Tensor) -> None:
+        program, arrays, shadows = self._program, self._arrays(lists), self._shadows
+        tensors = [lists.keys, *lists.columns]
+        opener = self._open("each", shadows.read(where), arrays)
+        with program.inside(opener):
+            cursor, kept = (
+                [program.op(kind, INT32, detail=opener.number, lane=lane) for lane in range(LANES)]
+                for kind in ("cursor", "kept")
+            )
+            keys, *old = (shadows.pointer(tensor).read_rows(cursor) for tensor in tensors)
+            for key in keys:
+                program.assume_below(key, lists.size)
+            columns = [self._tensor(column[:, None], lists.columns[0].dtype) for column in old]
+            new = update(self._tensor(keys[:, None], torch.int64), torch.ones(LANES, 1, dtype=torch.bool), *columns)
+            new = [column.to(lists.columns[0].dtype) for column in new]
+            for tensor, values in zip(tensors, [keys, *(shadows.read(column)[:, 0] for column in new)], strict=True):
+                shadows.pointer(tensor).write_rows(kept, values)
+            for lane, stays in enumerate(shadows.read(primitives.any_nonzero(new))[:, 0]):
+                shadows.effect("keep", stays, detail=None, lane=lane)
+        self._changed(lists)
+
+    def _open(self, kind: str, masks: Sequence[Value], arrays: ListArrays | None = None) -> Value:
+        if len({mask.number for mask in masks}) > 1:
+            raise CannotFuse("an environment's result depends on its place in the batch")
+        return self._program.op(kind, INT32, masks[0], detail=(arrays, next(self._openers)))
+
+    def _arrays(self, lists: primitives.Lists) -> ListArrays:
+        length, keys, *columns = (self._shadows.pointer(t).array for t in (lists.length, lists.keys, *lists.columns))
+        return ListArrays(length, keys, tuple(columns))
+
+    def _changed(self, lists: primitives.Lists) -> None:
+        for tensor in lists.length, lists.keys, *lists.columns:
+            self._shadows.pointer(tensor).invalidate()
+
+    def _tensor(self, values: np.ndarray, dtype: torch.dtype) -> Tensor:
+        """A tensor that stands for `values`. Its zeros are a valid index of anything."""
+        tensor = torch.zeros(values.shape, dtype=dtype)
+        self._shadows.write(tensor, values)
+        return tensor

@@ -1,0 +1,83 @@
+"""The table entries that each environment is following, with a few numbers for each: traces, pending updates."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from torchtd.primitives import EntryUpdate, Lists, any_nonzero
+from torchtd.state import State
+
+DENSE_LIMIT = 32  # up to this many entries, updating them all costs less than keeping a list
+
+
+class Entries:
+    """`columns` numbers for each environment and each of `size` entries, nearly all zero.
+
+    Every method leaves alone the environments that have stopped, and those outside `where`.
+    """
+
+    def __init__(self, state: State) -> None:
+        self._state = state
+
+    def visit(self, index: Tensor, update: Callable[..., Sequence[Tensor]]) -> None:
+        """Replace the columns at each environment's `index` by `update(*columns)`, all of shape [env, 1]."""
+        raise NotImplementedError
+
+    def each(self, update: EntryUpdate, where: Tensor | None = None) -> None:
+        """Replace the columns of every entry that is not all zero by `update(index, live, *columns)`."""
+        raise NotImplementedError
+
+    def clear(self, where: Tensor) -> None:
+        raise NotImplementedError
+
+    def _lanes(self, where: Tensor | None = None) -> Tensor:
+        state = self._state
+        return state.masked(torch.ones(state.lanes, dtype=torch.bool, device=state.device) if where is None else where)
+
+
+class DenseEntries(Entries):
+    def __init__(self, state: State, size: int, columns: int) -> None:
+        super().__init__(state)
+        self._index = torch.arange(size, device=state.device).expand(state.lanes, size)
+        self._columns = [state.zeros(size, dtype=state.dtype) for _ in range(columns)]
+
+    def visit(self, index: Tensor, update: Callable[..., Sequence[Tensor]]) -> None:
+        self._assign((self._index == index[:, None]) & self._lanes()[:, None], update(*self._columns))
+
+    def each(self, update: EntryUpdate, where: Tensor | None = None) -> None:
+        lanes = self._lanes(where)[:, None]
+        self._assign(lanes, update(self._index, any_nonzero(self._columns) & lanes, *self._columns))
+
+    def clear(self, where: Tensor) -> None:
+        for column in self._columns:
+            column.masked_fill_(self._lanes(where)[:, None], 0)
+
+    def _assign(self, mask: Tensor, values: Sequence[Tensor]) -> None:
+        masked = [torch.where(mask, new, old) for new, old in zip(values, self._columns, strict=True)]
+        for column, new in zip(self._columns, masked, strict=True):
+            column.copy_(new)
+
+
+class SparseEntries(Entries):
+    def __init__(self, state: State, size: int, columns: int) -> None:
+        super().__init__(state)
+        self._lists = Lists(state, size, columns)
+
+    def visit(self, index: Tensor, update: Callable[..., Sequence[Tensor]]) -> None:
+        lanes = self._lanes()
+        place = self._lists.find(index, lanes)[:, None]
+        before = [column.gather(1, place) for column in self._lists.columns]
+        for column, new, old in zip(self._lists.columns, update(*before), before, strict=True):
+            column.scatter_(1, place, torch.where(lanes[:, None], new, old))
+
+    def each(self, update: EntryUpdate, where: Tensor | None = None) -> None:
+        self._lists.each(update, self._lanes(where))
+
+    def clear(self, where: Tensor) -> None:
+        self._lists.length.masked_fill_(self._lanes(where)[:, None], 0)
+
+
+def new_entries(state: State, size: int, columns: int) -> Entries:
+    dense = size <= DENSE_LIMIT and not state.shared
+    return (DenseEntries if dense else SparseEntries)(state, size, columns)

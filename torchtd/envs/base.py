@@ -1,0 +1,126 @@
+"""The protocol of an environment."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from torchtd.errors import SettingError
+from torchtd.noise import Noise
+from torchtd.settings import Component, Sweep, Varying, check_count, check_kind, check_number
+
+if TYPE_CHECKING:
+    from torchtd.envs.finite import FiniteMDP
+
+EnvState = Any  # a tensor, or a tuple of tensors, with one row an environment
+MAX_STEPS = 2**42
+
+
+@dataclasses.dataclass(frozen=True)
+class Environment(Component):
+    """A task as pure, branch-free functions of a batch of states. All its randomness comes from `noise`.
+
+    A subclass gives `n_observations`, and may give `n_actions` (0), `gamma` (1) and `max_episode_steps` (None),
+    each as a field, a class attribute or a property.
+    """
+
+    if TYPE_CHECKING:
+        n_observations: Any = dataclasses.field(init=False)
+        n_actions: Any = dataclasses.field(init=False)
+        gamma: Any = dataclasses.field(init=False)
+        max_episode_steps: Any = dataclasses.field(init=False)
+    else:
+        n_observations, n_actions, gamma, max_episode_steps = None, 0, 1.0, None
+
+    def reset(self, noise: Noise) -> EnvState:
+        """A start state for each of the `len(noise)` environments."""
+        raise NotImplementedError(f"{type(self).__name__} needs a reset(noise) method")
+
+    def step(self, state: EnvState, action: Tensor, noise: Noise) -> tuple[EnvState, Tensor, Tensor]:
+        """The next state, the reward, and whether the episode terminated, in which case the state is not used."""
+        raise NotImplementedError(f"{type(self).__name__} needs a step(state, action, noise) method")
+
+    def observation(self, state: EnvState) -> Tensor:
+        """What the learner sees of the state."""
+        return state
+
+    def model(self) -> "FiniteMDP | None":
+        """The same task as transition tables, for exact values. Settings are plain numbers here."""
+        return None
+
+
+def check_env(env: Any) -> None:
+    check_kind("env", env, Environment, "td.envs.Racetrack()")
+    for name, value in vars(env).items():
+        if isinstance(value, Varying):
+            raise SettingError(f"{name} cannot follow a schedule: only the settings of a rule or a policy can")
+    try:
+        sizes = env.n_observations, env.n_actions
+    except TypeError as error:
+        for name in (name for name, value in vars(env).items() if isinstance(value, Sweep)):
+            raise SettingError(f"{name} cannot be swept, because it changes the shape of the batch") from error
+        raise
+    if sizes[0] is not None:
+        check_count("env.n_observations", sizes[0], 2**62)
+    check_count("env.n_actions", sizes[1], 2**31, low=0)
+    check_number("env.gamma", env.gamma, 0, 1)
+    if env.max_episode_steps is not None:
+        check_count("env.max_episode_steps", env.max_episode_steps, MAX_STEPS)
+
+
+def model_of(env: Environment, caller: str) -> "FiniteMDP":
+    model = env.model()
+    if model is None:
+        raise SettingError(f"{caller} needs exact transitions, but env {type(env).__name__} has no model() method")
+    return model
+
+
+def map_state(function: Callable[..., Any], state: EnvState, *others: EnvState) -> EnvState:
+    """Apply `function` to each part of a state, together with the same part of the others."""
+    if not isinstance(state, tuple):
+        return function(state, *others)
+    parts = [map_state(function, *group) for group in zip(state, *others, strict=True)]
+    return type(state)(*parts) if hasattr(state, "_fields") else tuple(parts)
+
+
+def select_state(mask: Tensor, chosen: EnvState, other: EnvState) -> EnvState:
+    return map_state(lambda a, b: torch.where(mask.reshape(-1, *[1] * (a.dim() - 1)), a, b), chosen, other)
+
+
+def start(env: Environment, noise: Noise) -> EnvState:
+    """`env.reset`, checked."""
+    return map_state(lambda part: _per_env("reset", "state", part, noise), env.reset(noise.within("reset")))
+
+
+def move(env: Environment, state: EnvState, action: Tensor, noise: Noise) -> tuple[EnvState, Tensor, Tensor]:
+    """`env.step`, checked. A terminated environment keeps its old state, which is sure to be a valid one."""
+    outcome = env.step(map_state(torch.clone, state), action, noise.within("step"))
+    if not isinstance(outcome, tuple) or len(outcome) != 3:
+        raise SettingError(f"{type(env).__name__}.step must return (next_state, reward, terminated)")
+
+    def like(new: Any, old: Tensor) -> Tensor:
+        new = _per_env("step", "state", new, noise)
+        if new.shape != old.shape or not torch.can_cast(new.dtype, old.dtype):
+            raise SettingError(
+                f"env.step returned a state of {new.dtype} {list(new.shape)}, "
+                f"but env.reset returned {old.dtype} {list(old.shape)}"
+            )
+        return new.to(old.dtype)
+
+    def flat(what: str, value: Any, dtype: torch.dtype) -> Tensor:
+        value = torch.as_tensor(value, dtype=dtype, device=action.device)
+        if value.shape not in ((), action.shape):
+            raise SettingError(f"env.step must return one {what} for each environment, got shape {list(value.shape)}")
+        return value.expand(action.shape)
+
+    reward, terminated = flat("reward", outcome[1], noise.dtype), flat("terminated flag", outcome[2], torch.bool)
+    return select_state(terminated, state, map_state(like, outcome[0], state)), reward, terminated
+
+
+def _per_env(method: str, what: str, value: Any, noise: Noise) -> Tensor:
+    if not isinstance(value, Tensor) or value.shape[:1] != (len(noise),):
+        got = f"shape {list(value.shape)}" if isinstance(value, Tensor) else type(value).__name__
+        raise SettingError(f"env.{method} must return a {what} tensor with one row an environment, got {got}")
+    return value

@@ -1,0 +1,64 @@
+"""Stepping environments by hand."""
+
+import torch
+from torch import Tensor
+
+from torchtd.devices import check_device, check_dtype
+from torchtd.envs.base import MAX_STEPS, Environment, check_env, map_state, move, select_state, start
+from torchtd.noise import Noise
+from torchtd.primitives import in_range
+from torchtd.settings import check_count, replace_settings, require_single
+from torchtd.sweep import on_device
+
+
+class Batch:
+    """`size` copies of `env` that restart by themselves, on the noise that `td.train` gives the same seed."""
+
+    def __init__(
+        self,
+        env: Environment,
+        size: int,
+        *,
+        seed: int = 0,
+        max_episode_steps: int | None = None,
+        device: torch.device | str = "cpu",
+        dtype: torch.dtype = torch.float32,
+    ) -> None:
+        check_env(env)
+        require_single(env, "a batch stepped by hand")
+        size, seed = check_count("size", size, 2**31), check_count("seed", seed, 2**63 - 1, low=0)
+        device, dtype = check_device(device), check_dtype(dtype)
+        limit = env.max_episode_steps if max_episode_steps is None else max_episode_steps
+        self._limit = MAX_STEPS if limit is None else check_count("max_episode_steps", limit, MAX_STEPS)
+        self._unbound = on_device(env, dtype, device)
+        self.noise = Noise.from_seed(seed, size, dtype, device)
+        self._bind()
+        self.state = start(self._env, self.noise)
+        self._age = self.noise.full(0)
+
+    @property
+    def obs(self) -> Tensor:
+        """What each environment shows now. After an episode's end it is the next one's first observation."""
+        return self._env.observation(self.state)
+
+    def step(self, action: Tensor | None = None) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        """Return the next observation (before any reset), the reward, `terminated` and `truncated`."""
+        if self._env.n_actions:
+            action = torch.as_tensor(action, device=self._age.device).expand(len(self.noise))
+            action = in_range(action.long(), self._env.n_actions, "an action")
+        after, reward, terminated = move(self._env, self.state, self.noise.full(0) if action is None else action, self.noise)
+        self.noise, self._age = self.noise.after(), self._age + 1
+        truncated = (self._age >= self._limit) & ~terminated
+        done = terminated | truncated
+        self.state = select_state(done, start(self._env, self.noise), after)
+        self._age = torch.where(done, 0, self._age)
+        return self._env.observation(after), reward, terminated, truncated
+
+    def keep(self, mask: Tensor) -> None:
+        """Drop the environments outside `mask`. The others go on as they would have."""
+        self.state, self._age = map_state(lambda part: part[mask], self.state), self._age[mask]
+        self.noise = Noise(self.noise.counter[mask], self.noise.dtype)
+        self._bind()
+
+    def _bind(self) -> None:
+        self._env = replace_settings(self._unbound, lambda path, value, real: self.noise.full(float(value)))

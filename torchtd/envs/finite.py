@@ -1,0 +1,182 @@
+"""Any finite task, as a list of its transitions."""
+
+import dataclasses
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from torchtd.envs.base import Environment
+from torchtd.errors import SettingError
+from torchtd.noise import Noise
+from torchtd.sampling import Sampler
+from torchtd.settings import Setting, derived, setting
+
+MAX_STATES = 2**30
+FEW_REWARDS = 4
+TOLERANCE = 1e-5  # on a sum of probabilities, which may have been stored as float32 or typed to six digits
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class FiniteMDP(Environment):
+    """Row i says: in `state[i]`, `action[i]` leads with `probability[i]` to `next_state[i]` and `reward[i]`.
+
+    States and actions are numbered from 0. Without `action` it is a Markov reward process. Where `terminated` is
+    true the episode ends and `next_state` is ignored. A single number stands for a whole column. `start` is a state
+    or a probability for each state. `observations` maps each state to what the learner sees.
+    """
+
+    state: Any
+    next_state: Any
+    reward: Any
+    action: Any = None
+    probability: Any = 1.0
+    terminated: Any = False
+    start: Any = 0
+    observations: Any = None
+    gamma: Setting = setting(1.0, low=0, high=1)
+    max_episode_steps: int | None = None
+    n_states: int = derived()
+    _tables: "_Tables" = derived()
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        columns = _columns(self)
+        n_states = int(columns["state"].max()) + 1
+        n_actions = 0 if self.action is None else int(columns["action"].max()) + 1
+        columns, lengths = _grouped(columns, n_states, n_actions)
+        start = _start(self.start, n_states)
+        seen = None if self.observations is None else _whole("observations", _array(self.observations))
+        if seen is not None and seen.shape != (n_states,):
+            raise SettingError(f"observations must have one entry for each of the {n_states:,} states")
+        vars(self).update(
+            columns | {"action": columns["action"] if n_actions else None},
+            start=start,
+            observations=seen,
+            n_states=n_states,
+            n_actions=n_actions,
+            n_observations=n_states if seen is None else int(seen.max()) + 1,
+            _tables=_Tables.of(columns, lengths, start, seen),
+        )
+
+    def __repr__(self) -> str:
+        return f"FiniteMDP(<{self.n_states:,} states, {self.n_actions} actions>, gamma={self.gamma!r})"
+
+    def reset(self, noise: Noise) -> Tensor:
+        tables = self._tables
+        return tables.start_states[tables.starts.draw(noise.full(0), noise, "start")].long()
+
+    def step(self, state: Tensor, action: Tensor, noise: Noise) -> tuple[Tensor, Tensor, Tensor]:
+        tables = self._tables
+        outcome = tables.outcomes.draw(state * self.n_actions + action if self.n_actions else state, noise, "outcome")
+        code = tables.codes[outcome]
+        reward = tables.rewards[(code >> 1) & (FEW_REWARDS - 1) if tables.shift > 1 else outcome]
+        return (code >> tables.shift).long(), reward, (code & 1) != 0
+
+    def observation(self, state: Tensor) -> Tensor:
+        seen = self._tables.seen
+        return state if seen is None else seen[state].long()
+
+    def model(self) -> "FiniteMDP":
+        return self
+
+
+@dataclasses.dataclass(frozen=True)
+class _Tables:
+    """The transitions as the simulation reads them. A step's cost is its cache misses, so they are packed."""
+
+    outcomes: Sampler
+    codes: Tensor  # next state, then the reward's number if there are few different ones, then `terminated`
+    shift: int
+    rewards: Tensor
+    starts: Sampler
+    start_states: Tensor
+    seen: Tensor | None
+
+    @classmethod
+    def of(
+        cls, columns: dict[str, np.ndarray], lengths: np.ndarray, start: np.ndarray, seen: np.ndarray | None
+    ) -> "_Tables":
+        rewards, number, shift = columns["reward"], 0, 1
+        distinct = np.unique(rewards)
+        if len(distinct) <= FEW_REWARDS and len(start) * FEW_REWARDS <= MAX_STATES:
+            number, shift = np.searchsorted(distinct, rewards), FEW_REWARDS.bit_length()
+            rewards = np.resize(distinct, FEW_REWARDS)
+        codes = columns["next_state"] << shift | number << 1 | columns["terminated"]
+        starts = np.flatnonzero(start)
+        return cls(
+            Sampler.of(lengths, columns["probability"]),
+            torch.from_numpy(codes.astype(np.int32)),
+            shift,
+            torch.from_numpy(rewards),
+            Sampler.of(np.array([len(starts)]), start[starts]),
+            torch.from_numpy(starts.astype(np.int32)),
+            None if seen is None else torch.from_numpy(seen.astype(np.int32)),
+        )
+
+
+def _array(values: Any) -> np.ndarray:
+    return np.asarray(values.detach().cpu() if isinstance(values, Tensor) else values)
+
+
+def _whole(name: str, values: np.ndarray) -> np.ndarray:
+    if values.dtype.kind not in "iuf":
+        raise SettingError(f"{name} must hold whole numbers, got {values.dtype}")
+    for row in np.flatnonzero(~((values >= 0) & (values < MAX_STATES) & (values == np.floor(values))))[:1]:
+        raise SettingError(f"{name} must hold whole numbers below {MAX_STATES:,}, but row {row} is {values.flat[row]}")
+    return values.astype(np.int64)
+
+
+def _columns(mdp: FiniteMDP) -> dict[str, np.ndarray]:
+    names = ("state", "action", "next_state", "reward", "probability", "terminated")
+    given = {name: _array(0 if name == "action" and mdp.action is None else getattr(mdp, name)) for name in names}
+    rows = given["state"].size
+    if not rows:
+        raise SettingError("state is empty: a FiniteMDP needs at least one transition")
+    for name, values in given.items():
+        if values.shape not in ((), (rows,)) or values.dtype.kind not in "biuf":
+            raise SettingError(f"{name} must be a number, or one for each of the {rows:,} transitions")
+    columns = {name: np.broadcast_to(values, rows) for name, values in given.items()}
+    columns["terminated"] = columns["terminated"].astype(bool)
+    columns["next_state"] = np.where(columns["terminated"], 0, columns["next_state"])
+    for name in "state", "action", "next_state":
+        columns[name] = _whole(name, columns[name])
+    for name, low, kind in ("reward", -np.inf, "finite"), ("probability", 0, "finite and at least 0"):
+        values = columns[name] = columns[name].astype(np.float64)
+        for row in np.flatnonzero(~(np.isfinite(values) & (values >= low)))[:1]:
+            raise SettingError(f"{name} must be {kind}, but row {row} is {values[row]}")
+    return columns
+
+
+def _grouped(columns: dict[str, np.ndarray], n_states: int, n_actions: int) -> tuple[dict[str, np.ndarray], np.ndarray]:
+    """Sort by state and action, and check that each pair has a distribution. Also return each pair's outcome count."""
+    width = max(n_actions, 1)
+
+    def name(pair: int) -> str:
+        return f"state {pair // width}" + (f", action {pair % width}" if n_actions else "")
+
+    pairs = columns["state"] * width + columns["action"]
+    possible = np.flatnonzero(columns["probability"] > 0)
+    order = possible[np.argsort(pairs[possible], kind="stable")]
+    pairs, columns = pairs[order], {key: values[order] for key, values in columns.items()}
+    first = np.flatnonzero(np.diff(pairs, prepend=-1))
+    if len(first) < n_states * width:
+        missing = np.flatnonzero(np.append(pairs[first], -1) != np.arange(len(first) + 1))[0]
+        raise SettingError(f"{name(missing)} has no transitions")
+    if (beyond := columns["next_state"].max()) >= n_states:
+        raise SettingError(f"next_state {beyond} has no transitions of its own: add them, or mark the way in terminated")
+    totals = np.add.reduceat(columns["probability"], first)
+    for pair in np.flatnonzero(np.abs(totals - 1) > TOLERANCE)[:1]:
+        raise SettingError(f"probability sums to {totals[pair]:g} for {name(pair)}, not to 1")
+    columns["probability"] = columns["probability"] / totals[pairs]
+    return columns, np.diff(first, append=len(pairs))
+
+
+def _start(start: Any, n_states: int) -> np.ndarray:
+    start = _array(start)
+    if start.dtype.kind in "iu" and start.ndim == 0 and 0 <= start < n_states:
+        return (np.arange(n_states) == start).astype(np.float64)
+    if start.dtype.kind in "biuf" and start.shape == (n_states,) and start.min() >= 0 and abs(start.sum() - 1) <= TOLERANCE:
+        return start.astype(np.float64) / start.sum(dtype=np.float64)
+    raise SettingError(f"start must be a state from 0 to {n_states - 1}, or {n_states:,} probabilities that sum to 1")

@@ -1,0 +1,71 @@
+"""What a rule may keep besides its values."""
+
+import torch
+from torch import Tensor
+
+from torchtd.entries import Entries, new_entries
+from torchtd.features import Table
+from torchtd.settings import check_choice
+from torchtd.state import State, Variable
+from torchtd.traces import DecayingTrace, OneStepTrace, Trace
+from torchtd.weights import Weights
+
+TRACES = ("accumulating", "replacing")
+
+
+class Counts:
+    """A 64-bit count for each weight, summed over a learner's environments."""
+
+    def __init__(self, state: State, size: int) -> None:
+        self._state, self.flat = state, state.zeros(size, dtype=torch.int64, per_learner=True)
+
+    def at(self, index: Tensor) -> Tensor:
+        return self.flat.gather(1, self._state.by_learner(index)).view(index.shape)
+
+    def add(self, index: Tensor, amount: Tensor) -> None:
+        """Unlike a change to weights, `amount` must already be zero for an environment that has stopped."""
+        self.flat.scatter_add_(1, self._state.by_learner(index), self._state.by_learner(amount.long()))
+
+
+class Memory:
+    """Handed to `Rule.memory`. What it makes is batched, shared, saved and stopped along with the values."""
+
+    def __init__(self, values: Weights) -> None:
+        self.values = values
+        self.tabular = isinstance(values.features, Table)
+        self.episodic: list[Weights | DecayingTrace] = [values]
+
+    def weights(self, init: float = 0.0, per_action: bool = True) -> Weights:
+        """Another array like the values. With `per_action=False` it has no action axis."""
+        like = self.values
+        made = Weights(like.state, like.features, like.count, like.actions * per_action, init, like.update)
+        self.episodic.append(made)
+        return made
+
+    def trace(self, kind: str = "accumulating", of: Weights | None = None) -> Trace:
+        """An eligibility trace for the values, or for the weights `of`."""
+        check_choice("trace", kind, TRACES)
+        made = DecayingTrace(of or self.values, replacing=kind == "replacing")
+        self.episodic.append(made)
+        return made
+
+    def one_step_trace(self) -> Trace:
+        """A trace for the values that forgets everything after each update, and costs nothing."""
+        return OneStepTrace(self.values)
+
+    def entries(self, columns: int) -> Entries:
+        """For each environment, `columns` numbers for each weight that it has touched."""
+        return new_entries(self.values.state, self.values.size, columns)
+
+    def counts(self) -> Counts:
+        return Counts(self.values.state, self.values.size)
+
+    def variable(self, init: float = 0.0, *shape: int) -> Variable:
+        """A number, or an array of `shape`, for each environment. An int gives int64."""
+        state = self.values.state
+        dtype = state.dtype if isinstance(init, float) else None
+        return Variable(state, torch.full((state.lanes, *shape), init, dtype=dtype, device=state.device))
+
+    def end_episode(self, done: Tensor) -> None:
+        for part in self.episodic:
+            part.end_episode(done)

@@ -1,0 +1,83 @@
+"""Turns `record=` into the curves of a training run."""
+
+import functools
+import warnings
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from torchtd.entries import DENSE_LIMIT
+from torchtd.errors import NeverTerminates, SettingError, TorchTDWarning
+from torchtd.features import Table, values_at
+from torchtd.job import Job
+from torchtd.recording import EPISODE_METRICS, rms
+from torchtd.runner import Probe
+from torchtd.sweep import RESERVED, Grid
+
+METRICS = (*EPISODE_METRICS, "rms")
+
+
+def parse_record(record: Any, grid: Grid) -> tuple[tuple[str, ...], dict[str, Probe]]:
+    """The built-in metrics that are asked for, and the user's functions by name."""
+    if record is None:
+        return ("return", "length"), {}
+    names: list[str] = []
+    probes: dict[str, Probe] = {}
+    single = isinstance(record, str | Mapping) or not isinstance(record, Iterable)
+    for item in [record] if single else record:
+        if isinstance(item, str) and item in METRICS:
+            names.append(item)
+            continue
+        for name, probe in item.items() if isinstance(item, Mapping) else [(getattr(item, "__name__", "metric"), item)]:
+            if not callable(probe):
+                raise SettingError(f"record takes {', '.join(map(repr, METRICS))} or functions of the weights, got {probe!r}")
+            name = "metric" if name == "<lambda>" else name
+            if not isinstance(name, str) or "/" in name or name in {*METRICS, *RESERVED, *grid.dims, *probes, ""}:
+                raise SettingError(f"record cannot use the name {name!r}: pass {{'another name': function}}")
+            probes[name] = probe
+    return tuple(names), probes
+
+
+def rms_recording(job: Job, required: bool) -> tuple[dict[str, Probe], Tensor | None]:
+    """How to record the RMS error: by a probe, or inside the step against the exact values that are returned."""
+    try:
+        exact = _exact_values(job)
+    except (SettingError, NeverTerminates) as error:
+        if required:
+            raise SettingError(f"record='rms' is not possible: {error}") from error
+        if isinstance(error, NeverTerminates):
+            warnings.warn(f"the run has no 'rms' curve: {error}", TorchTDWarning, stacklevel=3)
+        return {}, None
+    features = job.settings.features
+    if isinstance(features, Table) and job.envs == 1 and job.n_features <= DENSE_LIMIT:
+        return {}, exact
+    predict = functools.partial(values_at, features, obs=torch.arange(exact.shape[1], device=job.device))
+    return {"rms": lambda weights: rms(weights if isinstance(features, Table) else predict(weights), exact)}, None
+
+
+def _exact_values(job: Job) -> Tensor:
+    """[learner, state], each at the learner's own discount, environment and policy."""
+    if job.n_actions:
+        raise SettingError("it measures state values, and this rule learns action values")
+    exact, learners = None, np.arange(job.grid.size)
+    for group in job.grid.groups(learners, ("env",), ("policy",), ("rule", "gamma")):
+        settings = job.grid.pick(job.settings, int(group[0]))
+        mdp = settings.env.model() if settings.env else None
+        if settings.env is None or mdp is None:
+            raise SettingError("env has no model() to give exact values")
+        if mdp.observations is not None:
+            raise SettingError("env shows the learner only a part of its state")
+        from torchtd.exact import evaluate  # scipy is loaded only here
+
+        gamma = settings.env.gamma if settings.rule.gamma is None else settings.rule.gamma
+        values = evaluate(mdp, settings.policy, gamma=gamma).v
+        if not values.isfinite().all():
+            raise NeverTerminates("some exact values are not finite")
+        if exact is None:
+            exact = torch.empty(len(learners), len(values), dtype=job.dtype)
+        exact[group] = values.to(job.dtype)
+    assert exact is not None
+    return exact.to(job.device)

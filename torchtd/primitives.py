@@ -1,0 +1,124 @@
+"""The few operations that are not plain tensor code. The eager forms here define them.
+
+While the fused engine records a step, it supplies a twin for each that does the same work by branches and loops.
+"""
+
+from collections.abc import Callable, Sequence
+from contextvars import ContextVar
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from torchtd.errors import OutOfRange, SettingError
+from torchtd.state import State, free_bytes, readable
+
+# (keys, live, *columns) -> new columns, all [lane, entry]. It must change nothing where `live` is false.
+EntryUpdate = Callable[..., Sequence[Tensor]]
+
+
+class Twin(Protocol):
+    def when(self, mask: Tensor, block: Callable[[Tensor], None]) -> None: ...
+    def in_range(self, index: Tensor, size: int, message: str) -> Tensor: ...
+    def find(self, lists: "Lists", key: Tensor, where: Tensor) -> Tensor: ...
+    def each(self, lists: "Lists", update: EntryUpdate, where: Tensor) -> None: ...
+
+
+twin: ContextVar[Twin | None] = ContextVar("twin", default=None)
+
+
+def when(mask: Tensor, block: Callable[[Tensor], None]) -> None:
+    """Call `block(mask)`, or skip it if the mask is all false. It must change nothing outside the mask."""
+    if recorder := twin.get():
+        recorder.when(mask, block)
+    elif not mask.is_cpu or mask.any():
+        block(mask)
+
+
+def in_range(index: Tensor, size: int, what: str) -> Tensor:
+    """Return `index`, after checking that it lies in 0 .. size - 1."""
+    message = f"{what} is outside 0..{size - 1}"
+    if recorder := twin.get():
+        return recorder.in_range(index, size, message)
+    if index.is_cpu:  # elsewhere this would wait for the device, whose own indexing still checks
+        low, high = index.aminmax()
+        if low < 0 or high >= size:
+            raise OutOfRange(message)
+    return index
+
+
+class Lists:
+    """For each lane, a list of different keys below `size`, with a few real numbers (columns) for each key."""
+
+    BLOCK = 16  # capacity is a multiple of this, so that keys can be searched a vector at a time
+
+    def __init__(self, state: State, size: int, columns: int) -> None:
+        self.size = size
+        self.length = state.zeros(1, dtype=torch.int32, open_ended=True)
+        self.keys = state.zeros(2 * self.BLOCK, dtype=torch.int32, open_ended=True)
+        self.columns = [state.zeros(2 * self.BLOCK, dtype=state.dtype, open_ended=True) for _ in range(columns)]
+
+    def find(self, key: Tensor, where: Tensor) -> Tensor:
+        """The place of each lane's key, appended with zeros if it is new. Lanes outside `where` get 0."""
+        if recorder := twin.get():
+            return recorder.find(self, key, where)
+        places = torch.arange(self._make_room() + 1, device=key.device)
+        ends = (self.keys[:, : len(places)] == key[:, None]) | (places >= self.length)
+        place = torch.where(where, ends.int().argmax(1), 0)[:, None]
+        new = where[:, None] & (place == self.length)
+        for column, first in zip([self.keys, *self.columns], [key[:, None].int(), *[0] * len(self.columns)], strict=True):
+            column.scatter_(1, place, torch.where(new, first, column.gather(1, place)))
+        self.length += new
+        return place[:, 0]
+
+    def each(self, update: EntryUpdate, where: Tensor) -> None:
+        """Apply `update` to every entry of the lanes in `where`, and drop those whose columns are all zero.
+
+        The twin takes one entry at a time, so the entries' order must not matter to what `update` writes.
+        """
+        if recorder := twin.get():
+            return recorder.each(self, update, where)
+        longest = self._make_room()
+        if longest == 0:
+            return None
+        listed = torch.arange(longest, device=where.device) < self.length
+        live = listed & where[:, None]
+        keys, old = self.keys[:, :longest].clone(), [column[:, :longest] for column in self.columns]
+        new = [torch.where(live, *pair) for pair in zip(update(keys.long(), live, *old), old, strict=True)]
+        kept = torch.where(live, any_nonzero(new), listed)
+        places = torch.where(kept, kept.cumsum(1) - 1, longest)
+        for column, values in zip([self.keys, *self.columns], [keys, *new], strict=True):
+            column.scatter_(1, places, values)
+        self.length.copy_(kept.sum(1, keepdim=True))
+        return None
+
+    def _make_room(self) -> int:
+        return reserve(self.length, [self.keys, *self.columns], 1)
+
+
+def reserve(length: Tensor, tensors: Sequence[Tensor], room: int) -> int:
+    """Grow the tensors of a `Lists` until every list has room for this many more keys. Return the longest length."""
+    longest = int(length.max())
+    while longest + room > tensors[0].shape[1]:
+        needed = 2 * sum(tensor.nbytes for tensor in tensors)
+        if needed > free_bytes(length.device):
+            raise SettingError(
+                f"traces of {longest:,} entries need {readable(needed)} of memory, which is more than is free: "
+                "use fewer seeds or envs, a smaller lam, or max_episode_steps"
+            )
+        for tensor in tensors:
+            tensor.set_(torch.cat([tensor, torch.zeros_like(tensor)], 1))  # type: ignore[call-overload]
+    return longest
+
+
+def any_nonzero(columns: Sequence[Tensor]) -> Tensor:
+    return columns[0] != 0 if len(columns) == 1 else (columns[0] != 0) | any_nonzero(columns[1:])
+
+
+def ordered_sum(values: Tensor) -> Tensor:
+    """Sum over axis 1 in a fixed order. `torch.sum` picks its order by the batch's size and the device."""
+    while (count := values.shape[1]) > 1:
+        half = count // 2
+        paired = values[:, :half] + values[:, half : 2 * half]
+        values = torch.cat([paired, values[:, 2 * half :]], 1) if count % 2 else paired
+    return values[:, 0]

@@ -1,0 +1,90 @@
+"""Curves, binned on the device as the run goes, so that memory does not grow with the budget."""
+
+from collections.abc import Collection
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from torchtd.primitives import ordered_sum, when
+from torchtd.state import State, Variable
+from torchtd.weights import Weights
+
+EPISODE_METRICS = ("return", "length", "episodes")
+
+
+def bin_end(number: Any, budget: Any, bins: Any) -> Any:
+    """The step or episode that ends the bin of this number, counted from 1. Works on ints, arrays and tensors."""
+    return (number * budget + bins - 1) // bins
+
+
+def rms(values: Tensor, exact: Tensor) -> Tensor:
+    error = values - exact
+    return (ordered_sum(error * error) / values.shape[1]).sqrt()
+
+
+class Recorder:
+    """Each lane sums its own episodes, and adds the sums to its learner's curves when it finishes a bin.
+
+    With `exact`, which suits only small tables with one environment, it also takes the RMS error at that moment.
+    """
+
+    def __init__(
+        self, state: State, metrics: Collection[str], budget: int, bins: int, values: Weights, exact: Tensor | None
+    ) -> None:
+        self._state, self._values = state, values
+        self._budget, self._bins = state.constant(budget, torch.int64), state.constant(bins, torch.int64)
+        self._bin = Variable(state, torch.zeros_like(self._bins))
+        self._end = Variable(state, bin_end(1, self._budget, self._bins))
+        self._return = Variable(state, torch.zeros_like(self._bins, dtype=state.wide))
+        self._metrics = [name for name in EPISODE_METRICS if name in metrics]
+        summed = dict.fromkeys([*self._metrics, "episodes"] if self._metrics else [])
+        self._sums = {name: Variable(state, self._return.get()) for name in summed}
+        self._totals = {name: self._curve(bins, state.wide) for name in summed}
+        self._exact = None if exact is None else state.adopt(exact)
+        self._rms = None if exact is None else self._curve(bins, state.dtype).fill_(torch.nan)
+
+    def add_reward(self, reward: Tensor) -> None:
+        self._return.set(self._return.get() + reward)
+
+    def end_episode(self, done: Tensor, length: Tensor) -> None:
+        episode = {"return": self._return.get(), "length": length, "episodes": 1}
+        for name, total in self._sums.items():
+            total.set(total.get() + episode[name], done)
+        self._return.set(0, done)
+
+    def end_step(self, used: Tensor) -> None:
+        when(self._state.masked(used == self._end.get()), self._end_bin)
+
+    def curves(self) -> dict[str, np.ndarray]:
+        """[learner, bin] for each metric. This ends the recording."""
+        self._state.active = None
+        self._hand_over(torch.ones_like(self._bins, dtype=torch.bool))  # what a learner that stopped mid-bin holds
+        curves = {
+            name: self._totals[name] if name == "episodes" else self._totals[name].div_(self._totals["episodes"])
+            for name in self._metrics
+        }
+        if self._rms is not None:
+            curves["rms"] = self._rms
+        return {name: curve.cpu().numpy() for name, curve in curves.items()}
+
+    def _curve(self, bins: int, dtype: torch.dtype) -> Tensor:
+        return self._state.zeros(bins, dtype=dtype, per_learner=True, open_ended=True)
+
+    def _place(self) -> Tensor:
+        return self._state.by_learner(torch.minimum(self._bin.get(), self._bins - 1)[:, None])
+
+    def _hand_over(self, lanes: Tensor) -> None:
+        for name, total in self._sums.items():
+            amount = torch.where(lanes, total.get(), 0)[:, None]
+            self._totals[name].scatter_add_(1, self._place(), self._state.by_learner(amount))
+            total.set(0, lanes)
+
+    def _end_bin(self, lanes: Tensor) -> None:
+        self._hand_over(lanes)
+        if self._rms is not None and self._exact is not None:
+            place, error = self._place(), rms(self._values.flat, self._exact)
+            self._rms.scatter_(1, place, torch.where(lanes[:, None], error[:, None], self._rms.gather(1, place)))
+        self._bin.set(self._bin.get() + 1, lanes)
+        self._end.set(bin_end(self._bin.get() + 1, self._budget, self._bins), lanes)

@@ -1,0 +1,23 @@
+import dataclasses
+from typing import ClassVar
+
+from torch import Tensor
+
+from torchtd.rules.base import TraceRule, Transition
+from torchtd.traces import Trace
+from torchtd.weights import Weights
+
+
+@dataclasses.dataclass(frozen=True)
+class QLearning(TraceRule):
+    """Q-learning, and Watkins's Q(λ): bootstraps from max Q(s', ·). Sutton & Barto (2018), sections 6.5 and 12.10."""
+
+    control: ClassVar[bool] = True
+
+    def bootstrap(self, t: Transition, values: Weights) -> Tensor:
+        return values.read_all(t.next_obs).amax(1)
+
+    def update(self, t: Transition, values: Weights, trace: Trace) -> None:
+        # What follows an exploring action says nothing about the greedy policy. A tied action is greedy.
+        trace.cut(where=values.read(t.obs, t.action) < values.read_all(t.obs).amax(1))
+        super().update(t, values, trace)

@@ -1,0 +1,14 @@
+import dataclasses
+
+from torch import Tensor
+
+from torchtd.rules.base import TraceRule, Transition
+from torchtd.weights import Weights
+
+
+@dataclasses.dataclass(frozen=True)
+class TD(TraceRule):
+    """TD(λ): learns state values by bootstrapping from V(s'). Sutton (1988)."""
+
+    def bootstrap(self, t: Transition, values: Weights) -> Tensor:
+        return values.read(t.next_obs)

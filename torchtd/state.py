@@ -1,0 +1,121 @@
+"""The tensors that make up a batch of learners. A step changes them in place and keeps nothing else."""
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+import psutil
+import torch
+from torch import Tensor
+
+from torchtd.errors import SettingError
+
+
+class Slot(NamedTuple):
+    tensor: Tensor
+    per_learner: bool  # one row a learner, which its environments share; otherwise one row an environment
+    open_ended: bool  # a row's length varies between runs or during one, so no kernel may rely on it
+
+
+class State:
+    """Allocates and lists the tensors of `learners` learners with `envs` environments each.
+
+    A lane is one environment; those of a learner are adjacent. A small State can stand in for a larger one
+    (`stands_for`, its learners and envs): it then takes the same form, and refuses what would not fit at full size.
+    """
+
+    def __init__(
+        self,
+        learners: int,
+        envs: int,
+        dtype: torch.dtype,
+        device: torch.device,
+        stands_for: tuple[int, int] | None = None,
+    ) -> None:
+        self.learners, self.envs, self.lanes, self.dtype, self.device = learners, envs, learners * envs, dtype, device
+        self.full_learners, self.full_envs = stands_for or (learners, envs)
+        self.shared = self.full_envs > 1
+        self.wide = torch.float32 if device.type == "mps" else torch.float64
+        self.slots: list[Slot] = []
+        self.active: Tensor | None = None  # the lanes that the present step may change; None is all of them
+        self._free, self._claimed = free_bytes(device), 0
+
+    def adopt(self, tensor: Tensor) -> Tensor:
+        """Take in a tensor that has one row a lane."""
+        self._claim(tensor[0].numel() * tensor.element_size(), per_learner=False)
+        self.slots.append(Slot(tensor.clone(memory_format=torch.contiguous_format), False, False))
+        return self.slots[-1].tensor
+
+    def constant(self, value: Any, dtype: torch.dtype) -> Tensor:
+        """Take in one number, or one for each lane."""
+        return self.adopt(torch.as_tensor(value, dtype=dtype).to(self.device).expand(self.lanes))
+
+    def zeros(self, *shape: int, dtype: torch.dtype, per_learner: bool = False, open_ended: bool = False) -> Tensor:
+        self.slots.append(Slot(self._allocate(shape, dtype, per_learner), per_learner, open_ended))
+        return self.slots[-1].tensor
+
+    def output(self, *shape: int, dtype: torch.dtype) -> Tensor:
+        """Zeros with one row a learner, which the step never sees."""
+        return self._allocate(shape, dtype, per_learner=True)
+
+    def masked(self, where: Tensor) -> Tensor:
+        """The active lanes among `where`."""
+        return where if self.active is None else self.active & where
+
+    def by_learner(self, tensor: Tensor) -> Tensor:
+        """Regroup [lane, k, ...] as [learner, envs * k, ...], to index a tensor that a learner's lanes share."""
+        return tensor.reshape(self.learners, -1, *tensor.shape[2:])
+
+    def by_lane(self, tensor: Tensor) -> Tensor:
+        """Repeat each learner's number for each of its lanes."""
+        return tensor[:, None].expand(-1, self.envs).reshape(-1)
+
+    def _allocate(self, shape: tuple[int, ...], dtype: torch.dtype, per_learner: bool) -> Tensor:
+        self._claim(math.prod(shape) * dtype.itemsize, per_learner)
+        size = (self.learners if per_learner else self.lanes, *shape)
+        if self.device.type != "cpu":
+            return torch.zeros(size, dtype=dtype, device=self.device)
+        # numpy's zeros come on huge pages, and are not touched until a worker thread needs them
+        return torch.from_numpy(np.zeros(size, torch.empty(0, dtype=dtype).numpy().dtype))
+
+    def _claim(self, row_bytes: int, per_learner: bool) -> None:
+        self._claimed += row_bytes * (1 if per_learner else self.full_envs)
+        if self._claimed * self.full_learners <= self._free:
+            return
+        free = f"{self.device} has {readable(self._free)} free"
+        if self._claimed > self._free:
+            raise SettingError(
+                f"one learner with envs={self.full_envs:,} needs over {readable(self._claimed)} of memory, but {free}: "
+                "use a smaller env, or fewer envs or bins"
+            )
+        raise SettingError(
+            f"{self.full_learners:,} learners need over {readable(self._claimed * self.full_learners)} of memory, "
+            f"but {free}: use fewer seeds or swept values"
+        )
+
+
+class Variable:
+    """A tensor with one row an environment, kept from step to step."""
+
+    def __init__(self, state: State, initial: Tensor) -> None:
+        self._state, self._tensor = state, state.adopt(initial)
+
+    def get(self) -> Tensor:
+        return self._tensor.clone()
+
+    def set(self, value: Tensor | float, where: Tensor | None = None) -> None:
+        """Store `value` for the environments in `where`, or for all. One that has stopped keeps what it had."""
+        mask = self._state.active if where is None else self._state.masked(where)
+        if mask is not None:
+            value = torch.where(mask.reshape(-1, *[1] * (self._tensor.dim() - 1)), value, self._tensor)
+        self._tensor[...] = value
+
+
+def free_bytes(device: torch.device) -> int:
+    if device.type == "cuda":
+        return torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+    return psutil.virtual_memory().available
+
+
+def readable(size: int) -> str:
+    return f"{size / 1e9:,.1f} GB" if size >= 1e8 else f"{size / 1e6:,.1f} MB"

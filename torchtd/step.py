@@ -1,0 +1,54 @@
+"""One transition and its update, for a whole batch of learners. Both engines run this code and no other."""
+
+import dataclasses
+
+from torch import Tensor
+
+from torchtd.budget import Clock, StepBudget
+from torchtd.experience import Experience
+from torchtd.memory import Memory
+from torchtd.noise import Noise
+from torchtd.primitives import when
+from torchtd.recording import Recorder
+from torchtd.rules import Rule
+from torchtd.schedules import scheduled
+from torchtd.state import State
+
+
+@dataclasses.dataclass
+class Learners:
+    state: State
+    rule: Rule  # its settings are tensors of `state`
+    memory: Memory
+    kept: dict[str, object]  # what the rule made from `memory`, by name
+    experience: Experience
+    first_noise: Noise
+    clock: Clock
+    budget: StepBudget
+    recorder: Recorder
+
+    @property
+    def running(self) -> Tensor:
+        """For each lane, whether its learner has steps left to take."""
+        return self.budget.running
+
+    def step(self) -> None:
+        self.state.active = self.budget.active()
+        rule = scheduled(self.rule, self.clock.steps.get(), self.clock.episodes.get())
+        t = self.experience.advance(self.clock, self._noise(), self.memory.values, rule.gamma)
+        rule.update(t, self.memory.values, **self.kept)
+        self.clock.tick()
+        self.recorder.add_reward(t.reward)
+        when(self.state.masked(t.done), self._end_episode)
+        self.recorder.end_step(self.budget.used.get())
+        self.budget.end_step()
+
+    def _noise(self) -> Noise:
+        return self.first_noise.after(self.clock.steps.get())
+
+    def _end_episode(self, done: Tensor) -> None:
+        self.memory.end_episode(done)
+        self.recorder.end_episode(done, self.clock.age())
+        self.clock.end_episode(done)
+        self.budget.end_episode(done)
+        self.experience.restart(done, self._noise())

@@ -1,0 +1,118 @@
+"""The grid of learners: every swept setting crossed with the seeds."""
+
+import dataclasses
+import math
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from torchtd.errors import SettingError
+from torchtd.settings import Component, Path, Setting, Sweep, changed, check_count, replace_settings
+from torchtd.state import State
+
+C = TypeVar("C", bound=Component)
+
+MAX_SEEDS = 2**40
+RESERVED = {"seed", "dataset", "step", "episode", "state", "action"}
+
+
+class Axis(NamedTuple):
+    name: str
+    values: Sequence[Any]
+
+
+def seed_axis(seeds: int | Iterable[int]) -> Axis:
+    if isinstance(seeds, Sweep):
+        seeds = seeds.values
+    seeds = seeds.tolist() if hasattr(seeds, "tolist") else seeds
+    if isinstance(seeds, str) or not isinstance(seeds, Iterable):
+        return Axis("seed", range(check_count("seeds", seeds, MAX_SEEDS)))
+    listed = [check_count("each of seeds", seed, 2**63 - 1, low=0) for seed in seeds]
+    if not listed or len(set(listed)) < len(listed):
+        raise SettingError("seeds must be a count, or a list of one or more different seeds")
+    return Axis("seed", listed)
+
+
+class Grid:
+    """Learners are numbered in row-major order over the swept axes and then `repeats`, the seeds or datasets."""
+
+    def __init__(self, settings: Component, repeats: Axis) -> None:
+        sweeps: dict[Path, Sweep] = {}
+
+        def collect(path: Path, value: Setting, real: bool) -> None:
+            if isinstance(value, Sweep):
+                sweeps[path] = value
+
+        replace_settings(settings, collect)
+        self._paths = list(sweeps)
+        names = _axis_names(self._paths)
+        self.axes = [*(Axis(name, sweep.values) for name, sweep in zip(names, sweeps.values(), strict=True)), repeats]
+        self.dims = tuple(axis.name for axis in self.axes)
+        self.shape = tuple(len(axis.values) for axis in self.axes)
+        self.size = math.prod(self.shape)
+
+    def places(self, axis: int, learners: np.ndarray) -> np.ndarray:
+        """Where each of the numbered learners lies along an axis."""
+        return learners // math.prod(self.shape[axis:][1:]) % self.shape[axis]
+
+    def seeds(self, learners: np.ndarray) -> np.ndarray:
+        places, (name, values) = self.places(-1, learners), self.axes[-1]
+        return places if name != "seed" or isinstance(values, range) else np.asarray(values)[places]
+
+    def bind(self, settings: C, learners: np.ndarray, state: State) -> C:
+        """Turn every setting into a tensor of `state`, swept or not, so that one kernel serves all their values."""
+
+        def column(path: Path, value: Setting, real: bool) -> Tensor:
+            if isinstance(value, Sweep):
+                value = np.asarray(value.values)[self.places(self._paths.index(path), learners)].repeat(state.envs)
+            return state.constant(value, state.dtype if real else torch.int64)
+
+        return replace_settings(on_device(settings, state.dtype, state.device), column)
+
+    def pick(self, settings: C, learner: int) -> C:
+        """One learner's settings, as plain numbers."""
+        places = dict(zip(self._paths, np.unravel_index(learner, self.shape), strict=False))
+        return replace_settings(settings, lambda path, value, _: value.values[places[path]] if path in places else value)
+
+    def groups(self, learners: np.ndarray, *prefixes: Path) -> Iterator[np.ndarray]:
+        """Split `learners` into those that agree on every setting under `prefixes`; yield their positions."""
+        key = np.zeros(len(learners), np.int64)
+        for axis, path in enumerate(self._paths):
+            if any(path[: len(prefix)] == prefix for prefix in prefixes):
+                key = key * self.shape[axis] + self.places(axis, learners)
+        order = np.argsort(key, kind="stable")
+        yield from np.split(order, np.flatnonzero(np.diff(key[order])) + 1)
+
+    def find(self, coordinates: dict[str, Any]) -> int:
+        """The number of the learner at `coordinates`. An axis with one value may be left out."""
+        for name in coordinates.keys() - set(self.dims):
+            raise SettingError(f"{name} is not an axis of this result, whose axes are {', '.join(self.dims)}")
+        places = []
+        for name, values in self.axes:
+            if name not in coordinates and len(values) > 1:
+                raise SettingError(f"choose one learner: {name} has {len(values)} values, such as {name}={values[0]!r}")
+            wanted = coordinates.get(name, values[0])
+            if wanted not in values:
+                raise SettingError(f"{name}={wanted!r} was not run; it took {Sweep(values).values[:10]}")
+            places.append(values.index(wanted))
+        return int(np.ravel_multi_index(places, self.shape))
+
+
+def on_device(value: Any, dtype: torch.dtype, device: torch.device) -> Any:
+    """Copy a component with the tensors that it holds on `device`, and the real ones in `dtype`."""
+    if isinstance(value, Tensor):
+        return value.detach().to(dtype if value.is_floating_point() else value.dtype).to(device)
+    if dataclasses.is_dataclass(value) and hasattr(value, "__dict__") and not isinstance(value, type):
+        return changed(value, {name: on_device(part, dtype, device) for name, part in vars(value).items()})
+    return value
+
+
+def _axis_names(paths: list[Path]) -> list[str]:
+    """Name an axis after its field, and also after its argument where that alone would be ambiguous."""
+    short = ["_".join(map(str, path[1:] or path)) for path in paths]
+    taken = Counter([*short, *RESERVED])
+    return [name if taken[name] == 1 else "_".join(map(str, path)) for name, path in zip(short, paths, strict=True)]
