@@ -1,3 +1,4 @@
+from . import analysis as analysis
 from . import envs as envs
 from . import experiments as experiments
 from . import plot as plot
@@ -35,5 +36,6 @@ from .schedules import Schedule as Schedule
 from .settings import Sweep as Sweep
 from .settings import setting as setting
 from .storage import load as load
+from .storage import save as save
 from .training import train as train
 from .weights import Weights as Weights

@@ -16,7 +16,11 @@ def check_device(name: Any) -> torch.device:
         return torch.device("cpu")
     present = torch.accelerator.current_accelerator(check_available=True)
     if present is None or present.type != device.type or (device.index or 0) >= torch.accelerator.device_count():
-        has = "only 'cpu'" if present is None else f"'cpu' and {torch.accelerator.device_count()} {present.type} device(s)"
+        has = (
+            "only 'cpu'"
+            if present is None
+            else f"'cpu' and {torch.accelerator.device_count()} {present.type} device(s)"
+        )
         raise SettingError(f"device '{device}' is not available: torch finds {has}")
     return device
 

@@ -17,6 +17,14 @@ class NeverTerminates(TorchTDError, ValueError):
     """A value or an episode is undefined because the policy never reaches the end."""
 
 
+class NotSaved(TorchTDError):
+    """A run finished but could not be written. Its `result` is whole, and `td.save` can try another folder."""
+
+    def __init__(self, message: str, result: object) -> None:
+        super().__init__(message)
+        self.result = result
+
+
 class CannotFuse(TorchTDError):
     """The fused engine cannot lower this step."""
 

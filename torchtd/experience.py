@@ -28,7 +28,9 @@ class Experience(Protocol):
 
 
 def _transition(noise: Noise, gamma: Tensor, terminated: Tensor, **rest: Any) -> Transition:
-    return Transition(terminated=terminated, discount=torch.where(terminated, 0, gamma), noise=noise.within("rule"), **rest)
+    return Transition(
+        terminated=terminated, discount=torch.where(terminated, 0, gamma), noise=noise.within("rule"), **rest
+    )
 
 
 class Simulation:

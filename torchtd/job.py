@@ -37,15 +37,14 @@ class Settings(Component):
     init: Setting = setting(0.0)
     max_episode_steps: Any = None
 
-    def __post_init__(self) -> None:
-        check_kind("rule", self.rule, Rule, "td.QLearning()")
+    def checked(self) -> "Settings":
         check_kind("features", self.features, Features, "td.Table()")
         for part in self.env, self.rule, self.policy, self.features:
             if part is not None:
                 Component.__post_init__(part)  # a user's own __post_init__ may have skipped it
         if isinstance(self.init, Varying):
             raise SettingError("init cannot follow a schedule")
-        super().__post_init__()
+        return self
 
 
 class Source(Protocol):
@@ -104,8 +103,9 @@ class Job:
         seeds = torch.from_numpy(self.grid.seeds(numbers))
         keys = stream_keys(seeds[:, None], torch.arange(state.envs)).ravel()
         noise = Noise(state.constant(keys, torch.int64), state.dtype)
-        allowed = self.source.allowed(numbers)
-        values = Weights(state, bound.features, self.n_features, self.n_actions, bound.init, self.update, allowed)
+        values = Weights(state, bound.features, self.n_features, self.n_actions, bound.init, self.update)
+        if (allowed := self.source.allowed(numbers)) is not None:
+            values.allowed = state.adopt(allowed)
         memory, clock = Memory(values), Clock(state)
         budget = StepBudget(state, clock) if self.unit == "step" else self._episode_budget(state, clock, numbers)
         experience = self.source.experience(state, bound, numbers, noise)

@@ -39,6 +39,7 @@ class Memory:
         """Another array like the values. With `per_action=False` it has no action axis."""
         like = self.values
         made = Weights(like.state, like.features, like.count, like.actions * per_action, init, like.update)
+        made.allowed = like.allowed
         self.episodic.append(made)
         return made
 

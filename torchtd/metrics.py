@@ -13,7 +13,7 @@ from torchtd.entries import DENSE_LIMIT
 from torchtd.errors import NeverTerminates, SettingError, TorchTDWarning
 from torchtd.features import Table, values_at
 from torchtd.job import Job
-from torchtd.recording import EPISODE_METRICS, rms
+from torchtd.recording import EPISODE_METRICS, mean_square
 from torchtd.runner import Probe
 from torchtd.sweep import RESERVED, Grid
 
@@ -33,7 +33,9 @@ def parse_record(record: Any, grid: Grid) -> tuple[tuple[str, ...], dict[str, Pr
             continue
         for name, probe in item.items() if isinstance(item, Mapping) else [(getattr(item, "__name__", "metric"), item)]:
             if not callable(probe):
-                raise SettingError(f"record takes {', '.join(map(repr, METRICS))} or functions of the weights, got {probe!r}")
+                raise SettingError(
+                    f"record takes {', '.join(map(repr, METRICS))} or functions of the weights, got {probe!r}"
+                )
             name = "metric" if name == "<lambda>" else name
             if not isinstance(name, str) or "/" in name or name in {*METRICS, *RESERVED, *grid.dims, *probes, ""}:
                 raise SettingError(f"record cannot use the name {name!r}: pass {{'another name': function}}")
@@ -55,7 +57,9 @@ def rms_recording(job: Job, required: bool) -> tuple[dict[str, Probe], Tensor | 
     if isinstance(features, Table) and job.envs == 1 and job.n_features <= DENSE_LIMIT:
         return {}, exact
     predict = functools.partial(values_at, features, obs=torch.arange(exact.shape[1], device=job.device))
-    return {"rms": lambda weights: rms(weights if isinstance(features, Table) else predict(weights), exact)}, None
+    return {
+        "rms": lambda weights: mean_square(weights if isinstance(features, Table) else predict(weights), exact)
+    }, None
 
 
 def _exact_values(job: Job) -> Tensor:

@@ -12,7 +12,7 @@ from torchtd.errors import SettingError
 from torchtd.noise import Noise
 from torchtd.primitives import in_range
 from torchtd.sampling import Sampler
-from torchtd.settings import Component, Setting, derived, setting
+from torchtd.settings import Component, Setting, derived, is_number, setting
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,7 +27,9 @@ class Policy(Component):
 
     def table(self, n_observations: int, n_actions: int) -> np.ndarray:
         """The chance of each action for each observation, from which exact values are computed."""
-        raise SettingError(f"policy {type(self).__name__} has no fixed table of probabilities: pass td.Fixed or td.Uniform")
+        raise SettingError(
+            f"policy {type(self).__name__} has no fixed table of probabilities: pass td.Fixed or td.Uniform"
+        )
 
 
 def greedy(values: Tensor) -> Tensor:
@@ -47,6 +49,13 @@ class EpsilonGreedy(Policy):
         rank = candidates.cumsum(1, dtype=torch.int32)
         chosen = noise.integer(rank[:, -1], "choose").int()
         return (rank[:, :-1] <= chosen[:, None]).sum(1, dtype=torch.int32).long()
+
+    def fixed(self, values: Tensor) -> "Fixed":
+        """This policy on action values [observation, action] that no longer change."""
+        if not is_number(self.epsilon):
+            raise SettingError(f"epsilon must be one number to fix a policy, got {self.epsilon!r}")
+        best = greedy(torch.as_tensor(values)).double()
+        return Fixed((1 - self.epsilon) * best / best.sum(-1, keepdim=True) + self.epsilon / best.shape[-1])
 
 
 @dataclasses.dataclass(frozen=True)

@@ -66,8 +66,9 @@ class Lists:
         ends = (self.keys[:, : len(places)] == key[:, None]) | (places >= self.length)
         place = torch.where(where, ends.int().argmax(1), 0)[:, None]
         new = where[:, None] & (place == self.length)
-        for column, first in zip([self.keys, *self.columns], [key[:, None].int(), *[0] * len(self.columns)], strict=True):
-            column.scatter_(1, place, torch.where(new, first, column.gather(1, place)))
+        self.keys.scatter_(1, place, torch.where(new, key[:, None].int(), self.keys.gather(1, place)))
+        for column in self.columns:
+            column.scatter_(1, place, torch.where(new, 0, column.gather(1, place)))
         self.length += new
         return place[:, 0]
 

@@ -19,9 +19,10 @@ def bin_end(number: Any, budget: Any, bins: Any) -> Any:
     return (number * budget + bins - 1) // bins
 
 
-def rms(values: Tensor, exact: Tensor) -> Tensor:
+def mean_square(values: Tensor, exact: Tensor) -> Tensor:
+    """The "rms" curve before its root, which numpy takes at the end: torch's is not always correctly rounded."""
     error = values - exact
-    return (ordered_sum(error * error) / values.shape[1]).sqrt()
+    return ordered_sum(error * error) / values.shape[1]
 
 
 class Recorder:
@@ -49,7 +50,7 @@ class Recorder:
         self._return.set(self._return.get() + reward)
 
     def end_episode(self, done: Tensor, length: Tensor) -> None:
-        episode = {"return": self._return.get(), "length": length, "episodes": 1}
+        episode: dict[str, Tensor | int] = {"return": self._return.get(), "length": length, "episodes": 1}
         for name, total in self._sums.items():
             total.set(total.get() + episode[name], done)
         self._return.set(0, done)
@@ -84,7 +85,7 @@ class Recorder:
     def _end_bin(self, lanes: Tensor) -> None:
         self._hand_over(lanes)
         if self._rms is not None and self._exact is not None:
-            place, error = self._place(), rms(self._values.flat, self._exact)
+            place, error = self._place(), mean_square(self._values.flat, self._exact)
             self._rms.scatter_(1, place, torch.where(lanes[:, None], error[:, None], self._rms.gather(1, place)))
         self._bin.set(self._bin.get() + 1, lanes)
         self._end.set(bin_end(self._bin.get() + 1, self._budget, self._bins), lanes)

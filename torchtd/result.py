@@ -10,9 +10,9 @@ from torch import Tensor
 
 from torchtd.envs.base import Environment, model_of
 from torchtd.errors import SettingError
-from torchtd.features import Table, encode, values_at
+from torchtd.features import Features, Table, encode, values_at
 from torchtd.job import Settings
-from torchtd.policies import Fixed, greedy
+from torchtd.policies import EpsilonGreedy, Fixed, greedy
 from torchtd.primitives import ordered_sum
 from torchtd.sweep import Grid
 
@@ -54,7 +54,7 @@ class Result:
 
     @property
     def coords(self) -> dict[str, list[Any]]:
-        return {name: list(values) for name, values in self.grid.axes}
+        return {name: list(values) for name, values, _ in self.grid.axes}
 
     @property
     def weights(self) -> Tensor:
@@ -116,14 +116,15 @@ class Result:
         values = self._by_learner(self.values)[learner].cpu()
         if self.visits is not None:
             values = torch.where(logged_actions(self.visits[learner % len(self.visits)]), values, -torch.inf)
-        best = greedy(values).double()
-        return Fixed(best / best.sum(1, keepdim=True))
+        return EpsilonGreedy(0).fixed(values)
 
     def predict(self, obs: Any) -> Tensor:
         """Every learner's values for a batch of observations: [..., observation(, action)].
 
         One number gives no observation axis. A result of `td.fit` takes the log's own labels.
         """
+        if not isinstance(self.settings.features, Features):
+            raise SettingError("this result was loaded, and its features are not part of torchtd: use its weights")
         if self.states is not None:
             obs = self._state_numbers(obs)
         obs = torch.as_tensor(obs, device=self.weights.device)
@@ -140,7 +141,10 @@ class Result:
         if self.greedy_arrays is not None:
             return True
         env = self.grid.pick(self.settings, 0).env
-        return bool(self.n_actions) and self.stored_weights is not None and env is not None and env.model() is not None
+        has_weights = (
+            self.n_actions > 0 and self.stored_weights is not None and isinstance(self.settings.features, Features)
+        )
+        return has_weights and isinstance(env, Environment) and env.model() is not None
 
     def _greedy(self) -> np.ndarray:
         if self.greedy_arrays is not None:
@@ -169,8 +173,9 @@ class Result:
         return array.flatten(0, len(self.dims) - 1)
 
     def _env(self) -> Environment:
-        if self.settings.env is None:
-            raise SettingError("this result has no environment: it comes from td.fit")
+        if not isinstance(self.settings.env, Environment):
+            why = "comes from td.fit" if self.settings.env is None else "was loaded, and its env is not part of torchtd"
+            raise SettingError(f"this needs the environment, but the result {why}")
         return self.settings.env
 
     def _require_actions(self, caller: str) -> None:

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchtd.engines import make_engine
+from torchtd.engines import Engine, make_engine
 from torchtd.errors import SettingError
 from torchtd.job import Job
 from torchtd.result import Result
@@ -21,20 +21,28 @@ Probe = Callable[[Tensor], Tensor]
 
 
 @torch.no_grad()
-def run(job: Job, engine: str, progress: bool | None, probes: Mapping[str, Probe], exact: Tensor | None = None) -> Result:
+def engine_for(job: Job, name: str, exact: Tensor | None = None) -> Engine:
+    return make_engine(name, lambda count, envs: job.miniature(count, envs, exact), job.grid.size, job.envs, job.device)
+
+
+@torch.no_grad()
+def run(
+    job: Job, engine: Engine, progress: bool | None, probes: Mapping[str, Probe], exact: Tensor | None = None
+) -> Result:
     """The step records its own curves. For `probes`, the run pauses at the end of each bin."""
-    stepper = make_engine(engine, lambda count, envs: job.miniature(count, envs, exact), job.grid.size, job.envs, job.device)
     learners = job.learners(exact)
     values = learners.memory.values.flat.view(-1, *learners.memory.values.shape)
     curves = {name: _empty_curve(name, probe(values), job, learners) for name, probe in probes.items()}
     with _progress_bar(job, learners, progress) as report:
         for place, end in enumerate(job.bin_ends().tolist() if probes else [job.budget]):
             learners.budget.aim(end)
-            stepper.run(learners, report)
+            engine.run(learners, report)
             for name, probe in probes.items():
                 curves[name][:, place] = torch.as_tensor(probe(values))
                 curves[name][learners.budget.stuck[:, 0] > 0, place] = torch.nan
     recorded = learners.recorder.curves() | {name: curve.cpu().numpy() for name, curve in curves.items()}
+    if "rms" in recorded:
+        np.sqrt(recorded["rms"], out=recorded["rms"])
     arrays = {name: part for name, part in learners.kept.items() if isinstance(part, Weights)}
     return Result(
         settings=job.settings,
@@ -43,7 +51,7 @@ def run(job: Job, engine: str, progress: bool | None, probes: Mapping[str, Probe
         bin_ends=job.bin_ends(),
         envs=job.envs,
         update=job.update,
-        engine=stepper.name,
+        engine=engine.name,
         curve_arrays=recorded,
         summary_arrays=_summary(learners, [values, *(part.flat for part in arrays.values())]),
         stored_weights=values.view(*job.grid.shape, *values.shape[1:]),
@@ -55,7 +63,9 @@ def run(job: Job, engine: str, progress: bool | None, probes: Mapping[str, Probe
 def _empty_curve(name: str, first: Tensor, job: Job, learners: Learners) -> Tensor:
     first = torch.as_tensor(first)
     if first.shape[:1] != (job.grid.size,):
-        raise SettingError(f"record function {name!r} must return one row for each learner, got shape {list(first.shape)}")
+        raise SettingError(
+            f"record function {name!r} must return one row for each learner, got shape {list(first.shape)}"
+        )
     dtype = first.dtype if first.is_floating_point() else learners.state.wide
     return learners.state.output(job.bins, *first.shape[1:], dtype=dtype)
 
@@ -89,7 +99,9 @@ def _progress_bar(job: Job, learners: Learners, wanted: bool | None) -> Iterator
     from tqdm.auto import tqdm
 
     total = job.grid.size * job.envs * job.budget
-    with tqdm(total=total, unit=f" {job.unit}s", unit_scale=True, delay=0 if wanted else 0.5, leave=bool(wanted)) as bar:
+    with tqdm(
+        total=total, unit=f" {job.unit}s", unit_scale=True, delay=0 if wanted else 0.5, leave=bool(wanted)
+    ) as bar:
 
         def report() -> None:
             bar.update(int(learners.budget.used.get().sum()) - bar.n)

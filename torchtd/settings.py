@@ -18,11 +18,11 @@ C = TypeVar("C")
 class Sweep:
     """The values of one setting to try. Every sweep in a call becomes an axis of the result."""
 
-    def __init__(self, values: Iterable[float]) -> None:
+    def __init__(self, values: Iterable[Any]) -> None:
         values = values.tolist() if hasattr(values, "tolist") else values
         if isinstance(values, str) or not isinstance(values, Iterable):
             raise SettingError(f"Sweep takes a list of numbers, got {values!r}")
-        self.values = tuple(values)
+        self.values = tuple(value.item() if getattr(value, "ndim", None) == 0 else value for value in values)
 
     def __repr__(self) -> str:
         shown = [repr(value) for value in self.values]

@@ -23,9 +23,10 @@ RESERVED = {"seed", "dataset", "step", "episode", "state", "action"}
 class Axis(NamedTuple):
     name: str
     values: Sequence[Any]
+    path: Path = ()  # of the swept setting
 
 
-def seed_axis(seeds: int | Iterable[int]) -> Axis:
+def seed_axis(seeds: Any) -> Axis:
     if isinstance(seeds, Sweep):
         seeds = seeds.values
     seeds = seeds.tolist() if hasattr(seeds, "tolist") else seeds
@@ -38,9 +39,17 @@ def seed_axis(seeds: int | Iterable[int]) -> Axis:
 
 
 class Grid:
-    """Learners are numbered in row-major order over the swept axes and then `repeats`, the seeds or datasets."""
+    """Learners are numbered in row-major order over the swept axes and then the seeds or datasets."""
 
-    def __init__(self, settings: Component, repeats: Axis) -> None:
+    def __init__(self, axes: Sequence[Axis]) -> None:
+        self.axes = list(axes)
+        self._paths = [axis.path for axis in self.axes[:-1]]
+        self.dims = tuple(axis.name for axis in self.axes)
+        self.shape = tuple(len(axis.values) for axis in self.axes)
+        self.size = math.prod(self.shape)
+
+    @classmethod
+    def over(cls, settings: Component, repeats: Axis) -> "Grid":
         sweeps: dict[Path, Sweep] = {}
 
         def collect(path: Path, value: Setting, real: bool) -> None:
@@ -48,20 +57,20 @@ class Grid:
                 sweeps[path] = value
 
         replace_settings(settings, collect)
-        self._paths = list(sweeps)
-        names = _axis_names(self._paths)
-        self.axes = [*(Axis(name, sweep.values) for name, sweep in zip(names, sweeps.values(), strict=True)), repeats]
-        self.dims = tuple(axis.name for axis in self.axes)
-        self.shape = tuple(len(axis.values) for axis in self.axes)
-        self.size = math.prod(self.shape)
+        names = _axis_names(list(sweeps))
+        return cls(
+            [*(Axis(name, sweeps[path].values, path) for name, path in zip(names, sweeps, strict=True)), repeats]
+        )
 
     def places(self, axis: int, learners: np.ndarray) -> np.ndarray:
         """Where each of the numbered learners lies along an axis."""
         return learners // math.prod(self.shape[axis:][1:]) % self.shape[axis]
 
     def seeds(self, learners: np.ndarray) -> np.ndarray:
-        places, (name, values) = self.places(-1, learners), self.axes[-1]
-        return places if name != "seed" or isinstance(values, range) else np.asarray(values)[places]
+        places, (name, values, _) = self.places(-1, learners), self.axes[-1]
+        if name != "seed":
+            return np.zeros_like(places)  # a dataset's result must not depend on which others are there
+        return places if isinstance(values, range) else np.asarray(values)[places]
 
     def bind(self, settings: C, learners: np.ndarray, state: State) -> C:
         """Turn every setting into a tensor of `state`, swept or not, so that one kernel serves all their values."""
@@ -76,7 +85,9 @@ class Grid:
     def pick(self, settings: C, learner: int) -> C:
         """One learner's settings, as plain numbers."""
         places = dict(zip(self._paths, np.unravel_index(learner, self.shape), strict=False))
-        return replace_settings(settings, lambda path, value, _: value.values[places[path]] if path in places else value)
+        return replace_settings(
+            settings, lambda path, value, _: value.values[places[path]] if path in places else value
+        )
 
     def groups(self, learners: np.ndarray, *prefixes: Path) -> Iterator[np.ndarray]:
         """Split `learners` into those that agree on every setting under `prefixes`; yield their positions."""
@@ -87,17 +98,21 @@ class Grid:
         order = np.argsort(key, kind="stable")
         yield from np.split(order, np.flatnonzero(np.diff(key[order])) + 1)
 
+    def coordinates(self, learner: int) -> dict[str, Any]:
+        places = np.unravel_index(learner, self.shape)
+        return {axis.name: axis.values[int(place)] for axis, place in zip(self.axes, places, strict=True)}
+
     def find(self, coordinates: dict[str, Any]) -> int:
         """The number of the learner at `coordinates`. An axis with one value may be left out."""
         for name in coordinates.keys() - set(self.dims):
             raise SettingError(f"{name} is not an axis of this result, whose axes are {', '.join(self.dims)}")
         places = []
-        for name, values in self.axes:
+        for name, values, _ in self.axes:
             if name not in coordinates and len(values) > 1:
                 raise SettingError(f"choose one learner: {name} has {len(values)} values, such as {name}={values[0]!r}")
             wanted = coordinates.get(name, values[0])
             if wanted not in values:
-                raise SettingError(f"{name}={wanted!r} was not run; it took {Sweep(values).values[:10]}")
+                raise SettingError(f"{name}={wanted!r} was not run; its values start {list(values[:10])}")
             places.append(values.index(wanted))
         return int(np.ravel_multi_index(places, self.shape))
 

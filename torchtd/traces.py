@@ -62,7 +62,9 @@ class DecayingTrace:
         if self._deferred:
             self._entries.each(lambda index, live, z, pending: [decayed(z), earned(z, pending)])
         else:
-            self._weights.add_each(self._entries, lambda _, z: (amount * z, z.abs().clamp(max=1)), lambda z: [decayed(z)])
+            self._weights.add_each(
+                self._entries, lambda _, z: (amount * z, z.abs().clamp(max=1)), lambda z: [decayed(z)]
+            )
 
     def cut(self, where: Tensor) -> None:
         if self._deferred:
@@ -72,6 +74,8 @@ class DecayingTrace:
 
     def end_episode(self, done: Tensor) -> None:
         if self._deferred:
-            self._weights.add_each(self._entries, lambda _, z, pending: (pending, (pending != 0).to(z.dtype)), zeroed, done)
+            self._weights.add_each(
+                self._entries, lambda _, z, pending: (pending, (pending != 0).to(z.dtype)), zeroed, done
+            )
         else:
             self._entries.clear(done)

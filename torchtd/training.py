@@ -21,7 +21,7 @@ from torchtd.noise import Noise
 from torchtd.policies import EpsilonGreedy, Fixed, Policy, as_policy, check_fixed
 from torchtd.result import Result
 from torchtd.rules import Rule
-from torchtd.runner import run
+from torchtd.runner import engine_for, run
 from torchtd.settings import Setting, check_choice, check_count, check_kind, values_of
 from torchtd.state import State
 from torchtd.sweep import Grid, seed_axis
@@ -81,8 +81,8 @@ def train(
     limit = env.max_episode_steps if max_episode_steps is None else max_episode_steps
     for value in values_of(limit) if limit is not None else ():
         check_count("max_episode_steps", value, MAX_STEPS)
-    settings = Settings(env, rule, policy, features or Table(), init, limit)
-    grid = Grid(settings, seed_axis(seeds))
+    settings = Settings(env, rule, policy, Table() if features is None else features, init, limit).checked()
+    grid = Grid.over(settings, seed_axis(seeds))
     metrics, probes = parse_record(record, grid)
     job = Job(
         settings=settings,
@@ -104,12 +104,11 @@ def train(
     if "rms" in metrics or (record is None and not learns_actions):
         rms_probe, exact = rms_recording(job, required=record is not None)
         probes |= rms_probe
-    with storage.claimed(out) as folder:
-        result = run(job, engine, progress, probes, exact)
+    with storage.saving(out) as write:
+        result = run(job, engine_for(job, engine, exact), progress, probes, exact)
         if not keep_values:
             result.drop_weights()
-        if folder:
-            storage.write(result, folder)
+        write(result)
     return result
 
 
@@ -117,7 +116,9 @@ def _choose_policy(env: Environment, rule: Rule, policy: Policy | None) -> tuple
     """The policy to follow, and whether the values have an action axis."""
     learns_actions = rule.learns_actions(env.n_actions > 0, policy is not None and not policy.reads_values)
     if learns_actions and not env.n_actions:
-        raise SettingError(f"rule {type(rule).__name__} learns action values, but env {type(env).__name__} has no actions")
+        raise SettingError(
+            f"rule {type(rule).__name__} learns action values, but env {type(env).__name__} has no actions"
+        )
     if not learns_actions:
         check_fixed(policy, env.n_actions, f"rule {type(rule).__name__}")
     if isinstance(policy, Fixed):

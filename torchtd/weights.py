@@ -26,14 +26,7 @@ class Weights:
     """
 
     def __init__(
-        self,
-        state: State,
-        features: Features,
-        count: int,
-        actions: int,
-        init: Tensor | float,
-        update: str,
-        allowed: Tensor | None = None,
+        self, state: State, features: Features, count: int, actions: int, init: Tensor | float, update: str
     ) -> None:
         self.state, self.features, self.count, self.actions, self.update = state, features, count, actions, update
         self.shape = (count, actions) if actions else (count,)
@@ -44,9 +37,11 @@ class Weights:
         first = torch.as_tensor(init, dtype=state.dtype, device=state.device).expand(state.lanes)[:: state.envs]
         if first.any():
             self.flat.copy_(first[:, None])
-        self.increments = state.zeros(self.size, dtype=state.dtype, per_learner=True) if update == "batch" else self.flat
+        self.increments = (
+            state.zeros(self.size, dtype=state.dtype, per_learner=True) if update == "batch" else self.flat
+        )
         self._pending = new_entries(state, self.size, 1) if update == "episode" else None
-        self._allowed = None if allowed is None else state.adopt(allowed)
+        self.allowed: Tensor | None = None
         if state.shared:
             self._pool = state.zeros(self.size, 2, dtype=state.dtype, per_learner=True)  # sum of increments, hits
             self._envs = state.constant(state.full_envs, state.dtype)
@@ -62,8 +57,8 @@ class Weights:
         active = encode(self.features, obs, self.count)
         rows = self.state.by_learner(active)[:, :, None].expand(-1, -1, self.actions)
         values = self.flat.view(-1, *self.shape).gather(1, rows)
-        if self._allowed is not None:
-            values = torch.where(self._allowed.gather(1, rows), values, -torch.inf)
+        if self.allowed is not None:
+            values = torch.where(self.allowed.gather(1, rows), values, -torch.inf)
         return ordered_sum(values.view(*active.shape, self.actions))
 
     def add(self, obs: Tensor, action: Tensor | None = None, *, by: Tensor | float) -> None:

@@ -8,6 +8,8 @@ from torchtd.engines.base import Engine, Miniature
 from torchtd.engines.tensor import TensorEngine
 from torchtd.errors import CannotFuse, TorchTDWarning
 
+__all__ = ["ENGINES", "Engine", "make_engine"]
+
 ENGINES = ("auto", "fused", "tensor")
 
 
@@ -24,5 +26,5 @@ def make_engine(name: str, miniature: Miniature, learners: int, envs: int, devic
     except CannotFuse as error:
         if name == "fused":
             raise CannotFuse(f"engine='fused' cannot run this step: {error}") from error
-        warnings.warn(f"using the slower tensor engine: {error}", TorchTDWarning, stacklevel=4)
+        warnings.warn(f"using the slower tensor engine: {error}", TorchTDWarning, stacklevel=5)
         return TensorEngine()

@@ -34,6 +34,7 @@ class Batch:
         self.noise = Noise.from_seed(seed, size, dtype, device)
         self._bind()
         self.state = start(self._env, self.noise)
+        self.final_state = self.state  # where the last step led, before any reset
         self._age = self.noise.full(0)
 
     @property
@@ -46,11 +47,14 @@ class Batch:
         if self._env.n_actions:
             action = torch.as_tensor(action, device=self._age.device).expand(len(self.noise))
             action = in_range(action.long(), self._env.n_actions, "an action")
-        after, reward, terminated = move(self._env, self.state, self.noise.full(0) if action is None else action, self.noise)
+        after, reward, terminated = move(
+            self._env, self.state, self.noise.full(0) if action is None else action, self.noise
+        )
         self.noise, self._age = self.noise.after(), self._age + 1
         truncated = (self._age >= self._limit) & ~terminated
         done = terminated | truncated
-        self.state = select_state(done, start(self._env, self.noise), after)
+        self.final_state = after
+        self.state = select_state(done, start(self._env, self.noise), after) if done.any() else after
         self._age = torch.where(done, 0, self._age)
         return self._env.observation(after), reward, terminated, truncated
 

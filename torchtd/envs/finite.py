@@ -98,7 +98,7 @@ class _Tables:
     def of(
         cls, columns: dict[str, np.ndarray], lengths: np.ndarray, start: np.ndarray, seen: np.ndarray | None
     ) -> "_Tables":
-        rewards, number, shift = columns["reward"], 0, 1
+        rewards, number, shift = columns["reward"], np.array(0), 1
         distinct = np.unique(rewards)
         if len(distinct) <= FEW_REWARDS and len(start) * FEW_REWARDS <= MAX_STATES:
             number, shift = np.searchsorted(distinct, rewards), FEW_REWARDS.bit_length()
@@ -165,7 +165,9 @@ def _grouped(columns: dict[str, np.ndarray], n_states: int, n_actions: int) -> t
         missing = np.flatnonzero(np.append(pairs[first], -1) != np.arange(len(first) + 1))[0]
         raise SettingError(f"{name(missing)} has no transitions")
     if (beyond := columns["next_state"].max()) >= n_states:
-        raise SettingError(f"next_state {beyond} has no transitions of its own: add them, or mark the way in terminated")
+        raise SettingError(
+            f"next_state {beyond} has no transitions of its own: add them, or mark the way in terminated"
+        )
     totals = np.add.reduceat(columns["probability"], first)
     for pair in np.flatnonzero(np.abs(totals - 1) > TOLERANCE)[:1]:
         raise SettingError(f"probability sums to {totals[pair]:g} for {name(pair)}, not to 1")
@@ -177,6 +179,11 @@ def _start(start: Any, n_states: int) -> np.ndarray:
     start = _array(start)
     if start.dtype.kind in "iu" and start.ndim == 0 and 0 <= start < n_states:
         return (np.arange(n_states) == start).astype(np.float64)
-    if start.dtype.kind in "biuf" and start.shape == (n_states,) and start.min() >= 0 and abs(start.sum() - 1) <= TOLERANCE:
+    if (
+        start.dtype.kind in "biuf"
+        and start.shape == (n_states,)
+        and start.min() >= 0
+        and abs(start.sum() - 1) <= TOLERANCE
+    ):
         return start.astype(np.float64) / start.sum(dtype=np.float64)
     raise SettingError(f"start must be a state from 0 to {n_states - 1}, or {n_states:,} probabilities that sum to 1")

@@ -20,12 +20,9 @@ class RandomWalk(Environment):
     def __post_init__(self) -> None:
         if not isinstance(self.rewards, tuple | list) or len(self.rewards) != 2:
             raise SettingError(f"rewards must be a pair (left exit, right exit), got {self.rewards!r}")
-        vars(self).update(n=check_count("n", self.n, MAX_STATES), rewards=tuple(self.rewards))
+        n = check_count("n", self.n, MAX_STATES)
+        vars(self).update(n=n, n_observations=n, rewards=tuple(self.rewards))
         super().__post_init__()
-
-    @property
-    def n_observations(self) -> int:  # type: ignore[override]
-        return self.n
 
     def reset(self, noise: Noise) -> Tensor:
         return noise.full(self.n // 2).int()
@@ -36,7 +33,9 @@ class RandomWalk(Environment):
     def model(self) -> FiniteMDP:
         state, right = torch.arange(self.n).repeat_interleave(2), torch.arange(2).repeat(self.n)
         after, reward, ended = self._walk(state, right, torch.float64)
-        return FiniteMDP(state=state, next_state=after, reward=reward, terminated=ended, probability=0.5, start=self.n // 2)
+        return FiniteMDP(
+            state=state, next_state=after, reward=reward, terminated=ended, probability=0.5, start=self.n // 2
+        )
 
     def _walk(self, state: Tensor, right: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor, Tensor]:
         after = state + 2 * right - 1

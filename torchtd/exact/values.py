@@ -22,7 +22,7 @@ TIE = 1e-12  # action values this close, relative to the largest value, count as
 
 @dataclasses.dataclass(frozen=True)
 class Solution:
-    """Exact values in float64, over the states of the environment's model. A task without actions has no q or policy."""
+    """Exact values in float64, over the states of the env's model. A task without actions has no q or policy."""
 
     v: Tensor
     q: Tensor | None
@@ -68,7 +68,7 @@ def solve(env: Environment, *, gamma: float | None = None) -> Solution:
 
 
 def chain_values(chain: Model, gamma: float) -> np.ndarray:
-    """The values of a task without actions. At gamma = 1 an endless loop is worth 0, ±infinity or NaN, by its rewards."""
+    """The values of a task without actions. At gamma = 1 an endless loop is worth 0, ±infinity or NaN."""
     if gamma < 1:
         return bellman_solver(gamma * chain.moves)(chain.reward)
     looping = graphs.closed_loops(chain) >= 0
@@ -100,7 +100,9 @@ def _report_endless(values: np.ndarray, start: np.ndarray, what: str) -> None:
             f"{what} on some episodes from start state {at_start[0]}, so at gamma=1 its value is not finite; "
             "use gamma below 1"
         )
-    message = f"{what} from {endless.sum():,} states, such as {endless.argmax()}: at gamma=1 their values are not finite"
+    message = (
+        f"{what} from {endless.sum():,} states, such as {endless.argmax()}: at gamma=1 their values are not finite"
+    )
     warnings.warn(message, TorchTDWarning, stacklevel=3)
 
 

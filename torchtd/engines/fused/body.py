@@ -5,7 +5,7 @@ from collections import ChainMap, Counter
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from torchtd.engines.fused.builder import Typed, constant, element_type, vector
+from torchtd.engines.fused.builder import Typed, constant
 from torchtd.engines.fused.instructions import arithmetic, literal
 from torchtd.engines.fused.lanes import RUN, Block
 from torchtd.engines.fused.program import Program
@@ -14,7 +14,7 @@ from torchtd.engines.fused.program import Program
 class Body:
     """`outside(number)` supplies what is not computed here, and `defined(number, value)` sees what is.
 
-    `fault(mask, message)` is called for the lanes whose index is out of range, and `full(flag)` where a list may not
+    `fault(flag, message)` is called where an index may be out of range, and `full(flag)` where a list may not
     have room for another step.
     """
 
@@ -30,9 +30,7 @@ class Body:
         self._program, self._ops, self._block, self._code = program, program.ops, block, block.code
         self._outside, self._defined, self._fault, self._full = outside, defined, fault, full
         self._known: ChainMap[Any, Any] = ChainMap()  # values, and the pointers made for an (array, index)
-        self._escaped: dict[int, Typed] = {}
         self._loads: dict[tuple[Any, ...], int] = {}
-        self._merged = {op.args[1] for op in program.ops if op.kind == "merge"}
         self._room = Counter(op.detail[0] for op in program.ops if op.kind == "find")
 
     def value(self, number: int) -> Typed:
@@ -43,8 +41,6 @@ class Body:
             return literal(op.dtype, op.detail, width)
         if op.kind == "width":
             return self._code.splat(self._code.convert("trunc", self._block.arguments[op.detail].width, "i32"), width)
-        if number in self._escaped:
-            return self._code.load(vector(element_type(op.dtype), width), self._escaped[number])
         return self._outside(number)
 
     def emit(self, numbers: Sequence[int], depth: int = 0) -> None:
@@ -66,8 +62,6 @@ class Body:
 
     def _define(self, number: int, value: Typed) -> None:
         self._known[number] = value
-        if number in self._merged and self._ops[number].scope:
-            self._escaped[number] = self._code.cell(value.type, value)
         self._defined(number, value)
 
     def _emit_one(self, number: int) -> None:
@@ -75,15 +69,19 @@ class Body:
         if number in self._known:  # an element of an earlier run of loads, or a loop's own counter
             return
         args = [self.value(arg) for arg in op.args]
-        if op.kind == "load":
+        if op.kind == "get":
+            self._define(number, block.get(*op.detail[:2]))
+        elif op.kind == "set":
+            array, element = op.detail[0]
+            block.set(array, element, args[0])
+        elif op.kind == "load":
             self._load(number)
         elif op.kind in ("store", "accumulate"):
             array, offset = op.detail[0]
             getattr(block, op.kind)(array, self._pointers(array, op.args[0]), offset, args[1])
         elif op.kind == "bound":
-            beyond = code.binary("icmp uge", *args)
-            self._fault(beyond, op.detail)
-            self._define(number, code.select(beyond, constant("i32", 0, block.width), code.convert("trunc", args[0], "i32")))
+            self._fault(code.any(code.binary("icmp uge", *args)), op.detail)
+            self._define(number, code.convert("trunc", args[0], "i32"))
         elif op.kind == "find":
             self._define(number, self._find(op.detail[0], *args))
         else:
@@ -118,6 +116,10 @@ class Body:
     def _each(self, opener: int, numbers: list[int], depth: int) -> None:
         """Lists differ in length, so this takes one lane at a time, in scalar code."""
         ops, code, block = self._ops, self._code, self._block
+        for number in numbers:
+            if ops[number].kind == "get":  # it is the same for every entry
+                self._emit_one(number)
+        numbers = [number for number in numbers if ops[number].kind != "get"]
         inputs = {arg for number in numbers for arg in ops[number].args if ops[arg].kind != "const"} - set(numbers)
         vectors = {number: self.value(number) for number in sorted(inputs)}
         with code.each_lane(code.binary("and", self.value(ops[opener].args[0]), block.exists)) as lane:

@@ -7,6 +7,8 @@ from typing import NamedTuple
 
 import torch
 
+RARELY = '!0 = !{!"branch_weights", i32 1, i32 100000}'
+
 
 class Typed(NamedTuple):
     type: str
@@ -57,7 +59,7 @@ class Builder:
         self._lines: list[str] = []
 
     def function(self, signature: str) -> str:
-        return "\n".join([*self._declarations, f"define {signature} {{", *self._cells, *self._lines, "}"])
+        return "\n".join([*self._declarations, f"define {signature} {{", *self._cells, *self._lines, "}", RARELY])
 
     def do(self, instruction: str) -> None:
         self._lines.append(instruction)
@@ -78,6 +80,16 @@ class Builder:
 
     def select(self, mask: Typed, yes: Typed, no: Typed) -> Typed:
         return self.let(yes.type, f"select {mask}, {yes}, {no}")
+
+    def rarely(self, mask: Typed, yes: Typed, no: Typed) -> Typed:
+        """A select that is a branch in scalar code, so that `no` need not wait for the mask."""
+        if mask.width > 1:
+            return self.select(mask, yes, no)
+        chosen = self.cell(no.type, no)
+        with self.only_if(mask, rarely=True):
+            self.do('call void asm sideeffect "", ""()')  # or LLVM turns it back into a select
+            self.store(yes, chosen)
+        return self.load(no.type, chosen)
 
     def call(self, type: str, function: str, *args: Typed) -> Typed:
         self._declarations[f"declare {type} @{function}({', '.join(arg.type for arg in args)})"] = None
@@ -143,17 +155,20 @@ class Builder:
     def label(self) -> str:
         return f"b{next(self._names)}"
 
+    def leave(self, instruction: str) -> None:
+        self._lines += [instruction, f"{self.label()}:"]
+
     def land(self, label: str) -> None:
         self._lines += [f"br label %{label}", f"{label}:"]
 
-    def leave_unless(self, condition: Typed, label: str) -> None:
+    def leave_unless(self, condition: Typed, label: str, rarely: bool = False) -> None:
         onward = self.label()
-        self._lines += [f"br {condition}, label %{onward}, label %{label}", f"{onward}:"]
+        self._lines += [f"br {condition}, label %{onward}, label %{label}{', !prof !0' * rarely}", f"{onward}:"]
 
     @contextlib.contextmanager
-    def only_if(self, condition: Typed) -> Iterator[None]:
+    def only_if(self, condition: Typed, rarely: bool = False) -> Iterator[None]:
         end = self.label()
-        self.leave_unless(condition, end)
+        self.leave_unless(condition, end, rarely)
         yield
         self.land(end)
 

@@ -17,7 +17,9 @@ from torchtd.engines.fused.program import Program
 
 # `arrays` holds a pointer and a row width for each array. Threads claim `claim` groups at a time, and run each for
 # at most `limit` steps. A thread returns the group that it was in when it was stopped, or -1 when none was left.
-SIGNATURE = "i64 @run(ptr %arrays, ptr %control, ptr noalias %scratch, i64 %learners, i64 %envs, i64 %claim, i64 %limit)"
+SIGNATURE = (
+    "i64 @run(ptr %arrays, ptr %control, ptr noalias %scratch, i64 %learners, i64 %envs, i64 %claim, i64 %limit)"
+)
 
 # Places in `control`, an array of i64, each on its own cache line
 NEXT_GROUP, STOP, FAULT, CONTROL_SIZE = 0, 16, 32, 48
@@ -40,7 +42,6 @@ class _Kernel:
         self.code = code = Builder()
         self.phases = phases.split(program)
         self.learners, self.envs = Typed("i64", "%learners"), Typed("i64", "%envs")
-        self.faults = {lanes: code.cell(vector("i32", lanes)) for lanes in {1, width}}
         self.arguments = []
         for array, spec in enumerate(program.arrays):
             pointer, row = (code.offset("i64", Typed("ptr", "%arrays"), 2 * array + part) for part in range(2))
@@ -50,7 +51,7 @@ class _Kernel:
         self.scratch = 0
         for phase in self.phases:
             for number in self._inputs(phase):
-                if self.ops[number].kind != "get" and number not in self.spills:
+                if number not in self.spills:
                     self.spills[number] = self.scratch
                     self.scratch += self.ops[number].dtype.itemsize * width
 
@@ -66,34 +67,20 @@ class _Kernel:
             with code.count(first, code.intrinsic("umin", code.binary("add", first, claim), groups)) as (group, _):
                 (self._one_learner if self.shared else self._block_of_learners)(group, stopped_in)
                 code.leave_unless(code.binary("icmp slt", code.load("i64", stopped_in), 0), finished)
-        for lanes, cell in self.faults.items():
-            fault = code.load(vector("i32", lanes), cell)
-            if lanes > 1:
-                fault = code.call("i32", f"llvm.vector.reduce.umax.v{lanes}i32", fault)
-            code.let("i64", f"atomicrmw umax {self._control(FAULT)}, {code.convert('zext', fault, 'i64')} monotonic")
         code.do(f"ret {code.load('i64', stopped_in)}")
         return Source(code.function(SIGNATURE), self.scratch)
 
     def _block_of_learners(self, group: Typed, stopped_in: Typed) -> None:
-        code, ops, (phase,) = self.code, self.ops, self.phases
+        code, (phase,) = self.code, self.phases
+        ops = [self.ops[number] for number in phase]
+        changed = dict.fromkeys(op.detail[0] for op in ops if op.kind == "set")
+        elements = dict.fromkeys([(self.running, 0), *changed, *(op.detail[:2] for op in ops if op.kind == "get")])
         block = self._block(ZERO, code.binary("mul", group, self.width), self.learners, group)
-        sets = {ops[number].detail[0]: ops[number].args[0] for number in phase if ops[number].kind == "set"}
-        gets = [number for number in self._inputs(phase) if ops[number].kind == "get"]
-        first = {element: block.get(*element) for element in dict.fromkeys([*sets, *(ops[n].detail for n in gets)])}
-        cells = {element: code.cell(value.type, value) for element, value in first.items()}
-
-        def carried(element: tuple[int, int]) -> Typed:
-            return code.load(first[element].type, cells[element])
-
+        block.hold(elements)
         with code.count(ZERO, Typed("i64", "%limit")) as (_, end):
-            self._go_on(code.any(carried((self.running, 0))), group, stopped_in, end)
-            before = {number: carried(ops[number].detail) for number in gets}
-            body = Body(self.program, block, before.__getitem__, lambda *_: None, self._fault, self._stop_if)
-            body.emit([number for number in phase if ops[number].kind != "set"])
-            for element, number in sets.items():
-                code.store(body.value(number), cells[element])
-        for element in sets:
-            block.set(*element, carried(element))
+            self._go_on(code.any(block.get(self.running, 0)), group, stopped_in, end)
+            self._phase(phase, block, Typed("ptr", "%scratch"))
+        block.release(changed)
 
     def _one_learner(self, learner: Typed, stopped_in: Typed) -> None:
         code = self.code
@@ -114,8 +101,6 @@ class _Kernel:
             return "i8" if ops[number].dtype == torch.bool else element_type(ops[number].dtype)
 
         def outside(number: int) -> Typed:
-            if number in before:
-                return before[number]
             value = code.load(vector(stored(number), self.width), code.offset("i8", scratch, self.spills[number]))
             return code.binary("icmp ne", value, 0) if ops[number].dtype == torch.bool else value
 
@@ -123,12 +108,7 @@ class _Kernel:
             if number in self.spills:
                 code.store(code.convert("zext", value, stored(number)), code.offset("i8", scratch, self.spills[number]))
 
-        before = {number: block.get(*ops[number].detail) for number in self._inputs(phase) if ops[number].kind == "get"}
-        body = Body(self.program, block, outside, defined, self._fault, self._stop_if)
-        body.emit([number for number in phase if ops[number].kind != "set"])
-        for number in phase:
-            if ops[number].kind == "set":
-                block.set(*ops[number].detail[0], body.value(ops[number].args[0]))
+        Body(self.program, block, outside, defined, self._fault, self._stop_if).emit(phase)
 
     def _inputs(self, phase: Sequence[int]) -> list[int]:
         """What a phase uses and does not compute, but for constants."""
@@ -150,12 +130,13 @@ class _Kernel:
         code.leave_unless(free, end)
 
     def _stop_if(self, condition: Typed) -> None:
-        with self.code.only_if(condition):
+        with self.code.only_if(condition, rarely=True):
             self.code.do(f"store atomic i64 1, {self._control(STOP)} monotonic, align 8")
 
-    def _fault(self, mask: Typed, message: int) -> None:
-        code, cell = self.code, self.faults[mask.width]
-        code.store(code.select(mask, constant("i32", message + 1, mask.width), code.load(vector("i32", mask.width), cell)), cell)
+    def _fault(self, condition: Typed, message: int) -> None:
+        with self.code.only_if(condition, rarely=True):
+            self.code.do(f"store atomic i64 {message + 1}, {self._control(FAULT)} monotonic, align 8")
+            self.code.leave("ret i64 -1")
 
     def _control(self, place: int) -> Typed:
         return self.code.offset("i64", Typed("ptr", "%control"), place)

@@ -88,7 +88,9 @@ class FusedEngine:
             self.run(fused, lambda: None, limit=1)
         for array, (ours, theirs) in enumerate(zip(fused.state.slots, eager.state.slots, strict=True)):
             same = torch.allclose if ours.tensor.is_floating_point() else torch.equal
-            tolerance: dict[str, Any] = {"rtol": 1e-3, "atol": 1e-5, "equal_nan": True} if same is torch.allclose else {}
+            tolerance: dict[str, Any] = (
+                {"rtol": 1e-3, "atol": 1e-5, "equal_nan": True} if same is torch.allclose else {}
+            )
             if array not in lists and not same(ours.tensor, theirs.tensor, **tolerance):
                 raise CannotFuse(
                     "the compiled step disagrees with the tensor code, which may keep state in Python or depend on "

@@ -7,7 +7,22 @@ import torch
 from torchtd.engines.fused.builder import Builder, Typed, constant, element_type
 
 # The same names in torch and among LLVM's intrinsics
-FUNCTIONS = ("sqrt", "exp", "exp2", "log", "log2", "log10", "sin", "cos", "tan", "tanh", "asin", "acos", "atan", "atan2")
+FUNCTIONS = (
+    "sqrt",
+    "exp",
+    "exp2",
+    "log",
+    "log2",
+    "log10",
+    "sin",
+    "cos",
+    "tan",
+    "tanh",
+    "asin",
+    "acos",
+    "atan",
+    "atan2",
+)
 INTRINSICS = (*FUNCTIONS, "pow", "fabs", "floor", "ceil", "trunc", "roundeven")
 
 # For real numbers, signed whole numbers and unsigned ones
@@ -38,8 +53,10 @@ def arithmetic(code: Builder, kind: str, dtype: torch.dtype, operand: torch.dtyp
     """One operation that gives `dtype`, and whose first argument is an `operand`."""
     if kind == "cast":
         return _cast(code, args[0], operand, dtype)
-    if kind in ("select", "merge"):
+    if kind == "select":
         return code.select(*args)
+    if kind == "rarely":
+        return code.rarely(*args)
     if kind == "neg":
         return code.let(args[0].type, f"fneg {args[0]}")
     if kind in INTRINSICS:

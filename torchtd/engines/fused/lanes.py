@@ -4,7 +4,7 @@ A block that runs past the last lane repeats that lane. The repeats compute what
 harmless; only sums into shared memory and loops over entries must leave them out.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -36,6 +36,7 @@ class Block:
         self.last = code.binary("sub", code.convert("trunc", count, "i32"), 1)
         order = numbers(range(width)) if width > 1 else constant("i32", 0)
         self.exists = code.binary("icmp sle", order, code.splat(self.last, width))
+        self._held: dict[tuple[int, int], tuple[str, Typed]] = {}
         self.rows = code.intrinsic("umin", order, code.splat(self.last, width))
 
     def single(self, lane: Typed) -> "Block":
@@ -60,7 +61,9 @@ class Block:
 
     def load(self, array: int, pointers: Sequence[Typed], offset: int) -> Typed:
         code, stored = self.code, self.arguments[array].stored
-        return self._from_memory(array, code.pack([code.load(stored, code.offset(stored, at, offset)) for at in pointers]))
+        return self._from_memory(
+            array, code.pack([code.load(stored, code.offset(stored, at, offset)) for at in pointers])
+        )
 
     def load_run(self, array: int, pointers: Sequence[Typed], offset: int) -> list[Typed]:
         """RUN adjacent elements, as one load a lane and a 4x4 transpose."""
@@ -69,14 +72,20 @@ class Block:
 
         def joined(parts: Sequence[Typed]) -> Typed:
             half = len(parts) // 2
-            return code.shuffle(joined(parts[:half]), joined(parts[half:]), range(RUN * len(parts))) if half else parts[0]
+            return (
+                code.shuffle(joined(parts[:half]), joined(parts[half:]), range(RUN * len(parts))) if half else parts[0]
+            )
 
         def mixed(a: Typed, b: Typed, picks: tuple[int, ...]) -> Typed:
-            return code.shuffle(a, b, [at + pick % RUN + pick // RUN * width for at in range(0, width, RUN) for pick in picks])
+            return code.shuffle(
+                a, b, [at + pick % RUN + pick // RUN * width for at in range(0, width, RUN) for pick in picks]
+            )
 
         a, b, c, d = (joined(runs[lane::RUN]) for lane in range(RUN))
         halves = [(mixed(a, b, picks), mixed(c, d, picks)) for picks in ((0, 4, 1, 5), (2, 6, 3, 7))]
-        return [self._from_memory(array, mixed(*half, picks)) for half in halves for picks in ((0, 1, 4, 5), (2, 3, 6, 7))]
+        return [
+            self._from_memory(array, mixed(*half, picks)) for half in halves for picks in ((0, 1, 4, 5), (2, 3, 6, 7))
+        ]
 
     def store(self, array: int, pointers: Sequence[Typed], offset: int, value: Typed) -> None:
         code, stored = self.code, self.arguments[array].stored
@@ -92,8 +101,20 @@ class Block:
             at = code.offset(stored, at, offset)
             code.store(code.binary("fadd" if real else "add", code.load(stored, at), code.lane(value, lane)), at)
 
+    def hold(self, elements: Iterable[tuple[int, int]]) -> None:
+        """Keep these (array, element) in registers for `get` and `set`, until `release`."""
+        values = {element: self.get(*element) for element in elements}
+        self._held = {element: (value.type, self.code.cell(value.type, value)) for element, value in values.items()}
+
+    def release(self, changed: Iterable[tuple[int, int]]) -> None:
+        held, self._held = self._held, {}
+        for element in changed:
+            self.set(*element, self.code.load(*held[element]))
+
     def get(self, array: int, element: int) -> Typed:
         """One element of each lane's row."""
+        if self._held:
+            return self.code.load(*self._held[array, element])
         code, (spec, _, _), stored = self.code, self.arguments[array], self.arguments[array].stored
         at, type = code.offset(stored, self.row(array), element), vector(stored, self.width)
         if self.width == 1:
@@ -102,9 +123,14 @@ class Block:
             repeat = code.splat(code.load(stored, code.offset(stored, at, self.last)), self.width)
             return self._from_memory(array, self._masked("load", type, type, at, ALIGNED, self.exists, repeat))
         every, pointers = constant("i1", 1, self.width), code.offset(stored, at, self._row_starts(array))
-        return self._from_memory(array, self._masked("gather", type, type, pointers, ALIGNED, every, Typed(type, "poison")))
+        return self._from_memory(
+            array, self._masked("gather", type, type, pointers, ALIGNED, every, Typed(type, "poison"))
+        )
 
     def set(self, array: int, element: int, value: Typed) -> None:
+        if self._held:
+            self.code.store(value, self._held[array, element][1])
+            return
         code, (spec, _, _), stored = self.code, self.arguments[array], self.arguments[array].stored
         at, value = code.offset(stored, self.row(array), element), code.convert("zext", value, stored)
         if self.width == 1:
@@ -139,7 +165,9 @@ class Block:
 
     def _row_starts(self, array: int) -> Typed:
         code = self.code
-        return code.binary("mul", self.rows, code.splat(code.convert("trunc", self.arguments[array].width, "i32"), self.width))
+        return code.binary(
+            "mul", self.rows, code.splat(code.convert("trunc", self.arguments[array].width, "i32"), self.width)
+        )
 
     def _from_memory(self, array: int, value: Typed) -> Typed:
         return self.code.binary("icmp ne", value, 0) if self.arguments[array].spec.dtype == torch.bool else value

@@ -47,7 +47,9 @@ class Call:
         values = self.shadows.read(operand)
         return values if dtype in (None, operand.dtype) else each(lambda value: value.to(dtype), values)
 
-    def write_at(self, coordinates: Sequence[np.ndarray], values: np.ndarray, wrap: bool, accumulate: bool) -> list[Any]:
+    def write_at(
+        self, coordinates: Sequence[np.ndarray], values: np.ndarray, wrap: bool, accumulate: bool
+    ) -> list[Any]:
         if not self.in_place:
             self.shadows.write(self.result, self.values(self.args[0]))
         self.shadows.write_at(self.result, coordinates, values, wrap, accumulate)

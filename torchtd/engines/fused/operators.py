@@ -27,7 +27,7 @@ def extreme(values: Sequence[Value], largest: bool) -> Value:
         return best
     pairs = [values[first : first + 2] for first in range(0, len(values), 2)]
     any_nan = tree(Value.__or__, [best.program.op("unordered", BOOL, pair[0], pair[-1]) for pair in pairs])
-    return any_nan.select(best.like(math.nan), best)
+    return any_nan.select(best.like(math.nan), best, rarely=True)
 
 
 def arg_extreme(values: Sequence[Value], largest: bool) -> Value:
@@ -216,7 +216,9 @@ SCANS: dict[str, Callable[[Sequence[Value]], Sequence[Value]]] = {
 }
 
 
-def along(function: Callable[[Sequence[Value]], Sequence[Value]], values: np.ndarray, axes: Sequence[int]) -> np.ndarray:
+def along(
+    function: Callable[[Sequence[Value]], Sequence[Value]], values: np.ndarray, axes: Sequence[int]
+) -> np.ndarray:
     """Apply `function` to the elements along `axes`. Its results form the last axis, after the axes that are left."""
     moved = np.moveaxis(values, axes, range(-len(axes), 0))
     kept = moved.shape[: values.ndim - len(axes)]

@@ -10,9 +10,9 @@ from torchtd.engines.fused.program import WRITES, Program
 
 
 def split(program: Program) -> list[list[int]]:
-    """The live operations, in phases. Constants and carried values belong to none: they are read where needed."""
+    """The live operations, in phases. Constants belong to none."""
     ops = program.ops
-    live = [number for number in program.live() if ops[number].kind not in ("const", "get", "width", "set")]
+    live = [number for number in program.live() if ops[number].kind not in ("const", "width")]
     phases: list[list[int]] = [[]]
     read: set[int] = set()
     written: set[tuple[int, int]] = set()  # (array, operator)
@@ -34,24 +34,4 @@ def split(program: Program) -> list[list[int]]:
         phases[-1] += unit
         read |= reads
         written |= writes
-    return _with_sets(program, phases)
-
-
-def _with_sets(program: Program, phases: list[list[int]]) -> list[list[int]]:
-    """Carry each new value over at the end of the first phase after which its old one is not needed."""
-    ops = program.ops
-    sets = [number for number, op in enumerate(ops) if op.kind == "set"]
-    place = {number: index for index, phase in enumerate(phases) for number in phase}
-    last_read = {
-        ops[arg].detail: index
-        for index, phase in enumerate(phases)
-        for number in phase
-        for arg in (*ops[number].args, *(ops[opener].args[0] for opener in ops[number].scope))
-        if ops[arg].kind == "get"
-    }
-    copied = {ops[ops[number].args[0]].detail for number in sets if ops[ops[number].args[0]].kind == "get"}
-    for number in sets:
-        element, value = ops[number].detail[0], ops[number].args[0]
-        late = element in copied or ops[value].kind == "get"
-        phases[-1 if late else max(place.get(value, 0), last_read.get(element, 0))].append(number)
     return phases

@@ -35,12 +35,14 @@ class ListArrays(NamedTuple):
 class Op(NamedTuple):
     """Arithmetic kinds are named as in `instructions`. The others, with their `args` and their `detail`:
 
-    const (; bits)                         get (; array, element)        set (value; array, element)
-    bound (index; size, message)           width (; array)               merge (mask, new, old)
-    load (index; array, offset, version)   store, accumulate (index, value; array, offset, operator)
+    const (; bits)          width (; array)          bound (index, size; message)
+    get (; array, element, version) and set (value; array, element): small state, which may stay in registers
+    load (index; array, offset, version) and store or accumulate (index, value; array, offset): any other
     when (mask): opens a scope that is skipped if no lane has the mask
     find (key, mask; lists)                each (mask; lists): opens a scope that runs for each entry, and in it:
     cursor, kept: where the entry is read and written      keep (flag): whether the entry stays
+
+    The detail of an effect is (the detail above, its place among the effects, the tensor operator it came from).
     """
 
     kind: str
@@ -64,11 +66,11 @@ class Program:
         """The number of this operation, which is appended unless an equal one is in sight."""
         key = (kind, dtype, args, detail)
         number = self._known.get(key)
-        if number is None or not self._in_sight(number):
-            if kind != "merge" and not all(map(self._in_sight, args)):
+        if number is None or not self.in_sight(number):
+            if not all(map(self.in_sight, args)):
                 raise CannotFuse("a value computed inside `when` or `each` is used after it")
             number = self._known[key] = len(self.ops)
-            self.ops.append(Op(kind, dtype, args, detail, () if kind in ("const", "get", "width") else self.scope))
+            self.ops.append(Op(kind, dtype, args, detail, () if kind in ("const", "width") else self.scope))
         return number
 
     def op(self, kind: str, dtype: torch.dtype, *args: "Value", detail: Any = None, lane: int | None = None) -> "Value":
@@ -98,7 +100,7 @@ class Program:
         return self._constants.get(value.number)
 
     def bound(self, index: "Value", size: "int | Value", message: str) -> "Value":
-        """`index` as an int32 that is safe to use. At run time one out of range becomes 0 and raises `message`."""
+        """`index` as an int32 that is safe to use. At run time, one out of range raises `message`."""
         if isinstance(size, int) and self.ceiling(index) <= size:
             return index.to(INT32)
         if message not in self.messages:
@@ -137,7 +139,7 @@ class Program:
                     needed[other] = True
         return [number for number, wanted in enumerate(needed) if wanted]
 
-    def _in_sight(self, number: int) -> bool:
+    def in_sight(self, number: int) -> bool:
         scope = self.ops[number].scope
         return scope == self.scope[: len(scope)]
 
@@ -149,6 +151,9 @@ class Value:
 
     def __init__(self, program: Program, number: int, dtype: torch.dtype, lane: int | None) -> None:
         self.program, self.number, self.dtype, self.lane = program, number, dtype, lane
+
+    def same(self, other: "Value | None") -> bool:
+        return other is not None and (self.number, self.lane) == (other.number, other.lane)
 
     def like(self, other: Any) -> "Value":
         return other if isinstance(other, Value) else self.program.const(other, self.dtype)
@@ -171,13 +176,13 @@ class Value:
     def apply(self, kind: str, *others: Any) -> "Value":
         return self.program.op(kind, self.dtype, self, *map(self.like, others))
 
-    def select(self, yes: "Value", no: Any) -> "Value":
+    def select(self, yes: "Value", no: Any, rarely: bool = False) -> "Value":
         program, no = self.program, yes.like(no)
         if (known := program.constant(self)) is not None:
             return yes if known else no
-        if (yes.number, yes.lane) == (no.number, no.lane):
+        if yes.same(no):
             return yes
-        chosen = program.op("select", yes.dtype, self, yes, no)
+        chosen = program.op("rarely" if rarely else "select", yes.dtype, self, yes, no)
         return program.assume_below(chosen, max(program.ceiling(yes), program.ceiling(no)))
 
     def eq(self, other: Any) -> "Value":
@@ -233,7 +238,12 @@ class Value:
 
     def _compare(self, kind: str, other: Any) -> "Value":
         other, program = self.like(other), self.program
-        if kind == "lt" and program.constant(other) == 0 and program.ceiling(self) < np.inf and self.dtype in (INT32, INT64):
+        if (
+            kind == "lt"
+            and program.constant(other) == 0
+            and program.ceiling(self) < np.inf
+            and self.dtype in (INT32, INT64)
+        ):
             return program.const(False, BOOL)
         return program.op(kind, BOOL, self, other)
 

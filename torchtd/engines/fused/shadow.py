@@ -4,10 +4,11 @@ Elements are tracked by their place in the tensor's storage. So views need no ru
 through one view is seen through every other, as it is in torch.
 """
 
+import contextlib
 import functools
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -52,7 +53,7 @@ class Registers:
     def __init__(self, values: np.ndarray) -> None:
         self.values = values
 
-    def read(self, place: int, terms: Sequence[Term]) -> Value:
+    def read(self, place: int, terms: Sequence[Term] = ()) -> Value:
         if not terms:
             return self.values[place]
         (index, size, stride), *rest = terms
@@ -69,8 +70,37 @@ class Registers:
             target = place
             for choice, (index, _, stride) in zip(choices, terms, strict=True):
                 hit, target = hit & index.eq(choice), target + choice * stride
-            old = self.values[target]
+            old = self.read(target)
             self.values[target] = hit.select(old + value if accumulate else value, old)
+
+
+class Carried(Registers):
+    """Small state. An element is fetched when it is first read, and put back by `flush`."""
+
+    def __init__(self, shadows: "Shadows", array: int, dtype: torch.dtype, row: int) -> None:
+        super().__init__(np.full(LANES * row, None))
+        self.shadows, self.array, self.dtype, self.row = shadows, array, dtype, row
+        self._stored, self._versions = self.values.copy(), [0] * (LANES * row)
+
+    def read(self, place: int, terms: Sequence[Term] = ()) -> Value:
+        if not terms and self.values[place] is None:
+            detail = self.array, place % self.row, self._versions[place]
+            fetched = self.shadows.program.op("get", self.dtype, detail=detail, lane=place // self.row)
+            self.values[place] = self._stored[place] = fetched
+        return super().read(place, terms)
+
+    def flush(self) -> None:
+        for place, (value, stored) in enumerate(zip(self.values, self._stored, strict=True)):
+            if value is not None and not value.same(stored):
+                self.shadows.effect("set", value, detail=(self.array, place % self.row), lane=place // self.row)
+                self._stored[place] = value
+                self._versions[place] += 1
+
+    def forget_changes(self, before: np.ndarray) -> None:
+        """After a scope that may have been skipped, what it fetched or changed must be fetched again."""
+        for place, (value, old) in enumerate(zip(self.values, before, strict=True)):
+            if value is not None and not value.same(old):
+                self.values[place] = self._stored[place] = None
 
 
 class Pointer:
@@ -99,7 +129,7 @@ class Pointer:
         """Each lane's element at an index that is known to be in range."""
         return np.array([self.read(lane * self.row, [(index, 1, 1)]) for lane, index in enumerate(indices)])
 
-    def write_rows(self, indices: Sequence[Value], values: Sequence[Value]) -> None:
+    def write_rows(self, indices: Sequence[Value], values: np.ndarray) -> None:
         for lane, (index, value) in enumerate(zip(indices, values, strict=True)):
             self.write(lane * self.row, [(index, 1, 1)], value, accumulate=False)
 
@@ -121,7 +151,7 @@ class Shadows:
         self.program = program
         self.constants: list[Tensor] = []  # the arrays that follow the state's own
         self.operator = 0  # counts tensor operators: the writes of one do not wait for each other
-        self.carried: dict[int, Registers] = {}
+        self._carried: list[Carried] = []
         self._stores: dict[int, Registers | Pointer] = {}
         self._tables: dict[int, Pointer] = {}
         self._dtypes: dict[int, torch.dtype] = {}
@@ -136,7 +166,8 @@ class Shadows:
             if shared or open_ended or row > REGISTER_LIMIT:
                 store = Pointer(self, array, row)
             else:
-                store = self.carried[array] = Registers(self._carried_in(array, tensor.dtype, row))
+                store = Carried(self, array, tensor.dtype, row)
+                self._carried.append(store)
             self._stores[_key(tensor)], self._dtypes[_key(tensor)] = store, tensor.dtype
 
     def is_traced(self, tensor: Tensor) -> bool:
@@ -158,17 +189,20 @@ class Shadows:
     def read(self, tensor: Tensor) -> np.ndarray:
         where = places(tensor)
         if not self.is_traced(tensor):
-            return each(lambda number: self.program.const(number, tensor.dtype), np.array(tensor.tolist(), dtype=object))
+            return each(
+                lambda number: self.program.const(number, tensor.dtype), np.array(tensor.tolist(), dtype=object)
+            )
         store = self._store(tensor)
-        if isinstance(store, Registers):
+        if type(store) is Registers:
             return np.asarray(store.values[where], dtype=object)
         return each(lambda place: store.read(place, ()), where)
 
     def write(self, tensor: Tensor, values: np.ndarray) -> None:
-        values, where = each(lambda value: value.to(tensor.dtype), values), places(tensor)
-        store = self._writable(tensor, whole=True)
+        where, store, dtype = places(tensor), self._writable(tensor, whole=True), tensor.dtype
+        if any(value.dtype != dtype for value in values.flat):
+            values = each(lambda value: value.to(dtype), values)
         if isinstance(store, Registers):
-            store.values[where.ravel()] = np.broadcast_to(values, where.shape).ravel()
+            store.values[where[None]] = values
         else:
             for place, value in np.broadcast(where, values):
                 store.write(int(place), (), value, accumulate=False)
@@ -195,23 +229,26 @@ class Shadows:
         done.append(value.number)
         return value
 
+    @contextlib.contextmanager
+    def inside(self, kind: str, masks: np.ndarray, detail: Any = None) -> Iterator[Value]:
+        """Record operations inside a `when` or an `each`."""
+        self._flush()
+        before = [carried.values.copy() for carried in self._carried]
+        openers = [self.effect(kind, mask, detail=detail, lane=lane) for lane, mask in enumerate(masks)]
+        with self.program.inside(openers[0]):
+            yield openers[0]
+            self._flush()
+        for carried, values in zip(self._carried, before, strict=True):
+            carried.forget_changes(values)
+
     def finish(self) -> None:
-        """Record the state that the next step starts from."""
-        for array, registers in self.carried.items():
-            row = len(registers.values) // LANES
-            for place, value in enumerate(registers.values):
-                lane, element = divmod(place, row)
-                op = self.program.ops[value.number]
-                if (op.kind, op.detail, value.lane) != ("get", (array, element), lane):
-                    self.effect("set", value, detail=(array, element), lane=lane)
+        self._flush()
         if any(effects != self._effects[0] for effects in self._effects):
             raise CannotFuse("an environment's result depends on its place in the batch")
 
-    def _carried_in(self, array: int, dtype: torch.dtype, row: int) -> np.ndarray:
-        def get(place: int) -> Value:
-            return self.program.op("get", dtype, detail=(array, place % row), lane=place // row)
-
-        return each(get, np.arange(LANES * row))
+    def _flush(self) -> None:
+        for carried in self._carried:
+            carried.flush()
 
     def _store(self, tensor: Tensor) -> Registers | Pointer:
         if self._dtypes[_key(tensor)] != tensor.dtype:
@@ -219,11 +256,10 @@ class Shadows:
         return self._stores[_key(tensor)]
 
     def _writable(self, tensor: Tensor, whole: bool) -> Registers | Pointer:
-        if _key(tensor) not in self._stores:
-            flat = _storage(tensor)
-            overwritten = whole and flat.numel() == tensor.numel()
-            self._stores[_key(tensor)] = Registers(np.empty(len(flat), object) if overwritten else self.read(flat))
-            self._dtypes[_key(tensor)] = tensor.dtype
+        if (key := _key(tensor)) not in self._stores:
+            overwritten = whole and tensor.untyped_storage().nbytes() == tensor.nbytes
+            values = np.empty(tensor.numel(), object) if overwritten else self.read(_storage(tensor))
+            self._stores[key], self._dtypes[key] = Registers(values), tensor.dtype
         return self._store(tensor)
 
     def _table(self, tensor: Tensor) -> Registers | Pointer:
@@ -253,7 +289,7 @@ class Shadows:
             if isinstance(store, Pointer) and store.spec.rows != "all" and store.spec.width is None:
                 limit = self.program.op("width", INT32, detail=store.array)
             if wrap:
-                index = (index < 0).select(index + size, index)
+                index = (index < 0).select(index + size, index, rarely=True)
             terms.append((self.program.bound(index, limit, INDEX_ERROR), size, stride))
         if isinstance(store, Registers) and math.prod(size for _, size, _ in terms) > UNROLL_LIMIT:
             raise CannotFuse(f"a tensor of shape {list(tensor.shape)} is too large to unroll")

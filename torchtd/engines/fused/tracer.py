@@ -1,8 +1,7 @@
 """Runs a step once on two lanes, and records what each tensor operator does to each element."""
 
 import functools
-import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,7 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torchtd import primitives
 from torchtd.engines.base import Steppable
 from torchtd.engines.fused.lowering import IGNORES_VALUES, Call, lowering_for, tensors_in
-from torchtd.engines.fused.program import INT32, ListArrays, Program, Value
+from torchtd.engines.fused.program import INT32, ListArrays, Program
 from torchtd.engines.fused.shadow import LANES, Shadows, each
 from torchtd.errors import CannotFuse
 
@@ -109,20 +108,12 @@ class _Twins:
 
     def __init__(self, shadows: Shadows) -> None:
         self._shadows, self._program = shadows, shadows.program
-        self._openers = itertools.count()
 
     def when(self, mask: Tensor, block: Callable[[Tensor], None]) -> None:
         masks = self._shadows.read(mask)
-        if all(self._program.constant(lane) == 0 for lane in masks):
-            return
-        before = [registers.values.copy() for registers in self._shadows.carried.values()]
-        with self._program.inside(self._open("when", masks)):
-            block(mask)
-        for registers, old in zip(self._shadows.carried.values(), before, strict=True):
-            for place, new in enumerate(registers.values):
-                if new.number != old[place].number:
-                    lane = masks[place * LANES // len(old)]
-                    registers.values[place] = self._program.op("merge", new.dtype, lane, new, old[place])
+        if any(self._program.constant(lane) != 0 for lane in masks):
+            with self._shadows.inside("when", masks):
+                block(mask)
 
     def in_range(self, index: Tensor, size: int, message: str) -> Tensor:
         values = each(lambda value: self._program.bound(value, size, message), self._shadows.read(index))
@@ -131,15 +122,16 @@ class _Twins:
     def find(self, lists: primitives.Lists, key: Tensor, where: Tensor) -> Tensor:
         arrays = self._arrays(lists)
         pairs = enumerate(zip(self._shadows.read(key), self._shadows.read(where), strict=True))
-        found = [self._shadows.effect("find", key.to(INT32), mask, detail=arrays, lane=lane) for lane, (key, mask) in pairs]
+        found = [
+            self._shadows.effect("find", key.to(INT32), mask, detail=arrays, lane=lane) for lane, (key, mask) in pairs
+        ]
         self._changed(lists)
         return self._tensor(np.array(found), torch.int64)
 
     def each(self, lists: primitives.Lists, update: primitives.EntryUpdate, where: Tensor) -> None:
         program, arrays, shadows = self._program, self._arrays(lists), self._shadows
         tensors = [lists.keys, *lists.columns]
-        opener = self._open("each", shadows.read(where), arrays)
-        with program.inside(opener):
+        with shadows.inside("each", shadows.read(where), arrays) as opener:
             cursor, kept = (
                 [program.op(kind, INT32, detail=opener.number, lane=lane) for lane in range(LANES)]
                 for kind in ("cursor", "kept")
@@ -155,11 +147,6 @@ class _Twins:
             for lane, stays in enumerate(shadows.read(primitives.any_nonzero(new))[:, 0]):
                 shadows.effect("keep", stays, detail=None, lane=lane)
         self._changed(lists)
-
-    def _open(self, kind: str, masks: Sequence[Value], arrays: ListArrays | None = None) -> Value:
-        if len({mask.number for mask in masks}) > 1:
-            raise CannotFuse("an environment's result depends on its place in the batch")
-        return self._program.op(kind, INT32, masks[0], detail=(arrays, next(self._openers)))
 
     def _arrays(self, lists: primitives.Lists) -> ListArrays:
         length, keys, *columns = (self._shadows.pointer(t).array for t in (lists.length, lists.keys, *lists.columns))

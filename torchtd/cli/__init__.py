@@ -1,0 +1,42 @@
+"""The command line. It imports torch only once a command needs it."""
+
+import argparse
+import importlib
+import sys
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+from torchtd.cli.parsing import Parser
+from torchtd.errors import TorchTDError
+
+COMMANDS = {
+    "train": "train a sweep of learners:  torchtd train racetrack q-learning --alpha 0.1,0.5 --steps 100000",
+    "solve": "exact values:  torchtd solve racetrack --gamma 1",
+    "plot": "draw the pictures of a saved run:  torchtd plot runs/first",
+    "reproduce": "run a published experiment, or list them:  torchtd reproduce racetrack",
+}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    argv = list(sys.argv[1:] if argv is None else argv)
+    listing = "\n".join(f"  {name:<11}{text}" for name, text in COMMANDS.items())
+    parser = Parser("", "Temporal-difference learning in batches.", epilog=f"commands:\n{listing}")
+    parser.add_argument("command", choices=COMMANDS, metavar="COMMAND", help="one of the commands below")
+    parser.add_argument("arguments", nargs=argparse.REMAINDER, help="see torchtd COMMAND --help")
+    try:
+        command = parser.parse_args(argv[:1] or ["--help"]).command
+        with warnings.catch_warnings():
+            warnings.showwarning = _show_warning
+            importlib.import_module(f"{__name__}.{command}").main(argv[1:])
+    except (TorchTDError, OSError, MemoryError) as error:
+        print(f"torchtd: error: {' '.join(str(error).split()) or type(error).__name__}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        print("torchtd: interrupted", file=sys.stderr)
+        return 130
+    return 0
+
+
+def _show_warning(message: Any, *where: Any, **more: Any) -> None:
+    print(f"torchtd: warning: {message}", file=sys.stderr)

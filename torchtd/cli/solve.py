@@ -1,0 +1,49 @@
+"""torchtd solve"""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import pandas as pd
+
+import torchtd as td
+from torchtd.cli.flags import ENVS, add_choice, build
+from torchtd.cli.output import ROWS, add_output, show
+from torchtd.cli.parsing import Parser, number
+from torchtd.folders import claimed
+
+
+def main(argv: Sequence[str]) -> None:
+    parser = Parser("solve", "Compute exact values. Name ENV before --help to see its own flags.")
+    add_choice(parser, "env", ENVS, argv)
+    parser.add_argument("--gamma", type=number, metavar="X", help="discount (default: the environment's)")
+    parser.add_argument("--policy", choices=("optimal", "uniform"), default="optimal", help="(default: optimal)")
+    add_output(parser, "write nothing")
+    arguments = parser.read(argv)
+    env = build(ENVS[arguments["env"]], arguments)
+    if "out" not in arguments:
+        _solve(env, arguments["policy"], arguments.get("gamma", env.gamma), None)
+        return
+    with claimed(arguments["out"]) as folder:
+        _solve(env, arguments["policy"], arguments.get("gamma", env.gamma), folder)
+    print(f"\nwrote {folder}")
+
+
+def _solve(env: td.Environment, policy: str, gamma: float, folder: Path | None) -> None:
+    solution = td.solve(env, gamma=gamma) if policy == "optimal" else td.evaluate(env, td.Uniform(), gamma=gamma)
+    show(pd.DataFrame([{"states": len(solution.v), "gamma": gamma, "start value": solution.start_value}]))
+    table = pd.DataFrame({"state": range(len(solution.v))})
+    if isinstance(env, td.envs.Racetrack):
+        table[["row", "column", "up", "right"]] = env.states
+    table["v"] = solution.v.numpy()
+    if solution.q is not None:
+        table[[f"q{action}" for action in range(env.n_actions)]] = solution.q.numpy()
+    if len(table) <= ROWS:
+        print()
+        show(table)
+    if folder:
+        table.to_csv(folder / "values.csv", index=False)
+    if folder and solution.policy and isinstance(env, td.envs.Racetrack):
+        from torchtd.plot.files import picture
+
+        with picture(folder / "policy.png", 5, 7) as figure:
+            td.plot.policy(env, solution.policy, ax=figure.add_subplot())

@@ -1,0 +1,147 @@
+"""Batch updating: the values at which repeated presentation of a set of episodes settles.
+
+Those are the values at which one pass's increments sum to zero. The rule itself makes the passes; this module only
+chooses where to try next, by Newton steps on the log's own transition counts and Anderson's acceleration (1965).
+"""
+
+import dataclasses
+from collections import deque
+from collections.abc import Callable
+
+import numpy as np
+import torch
+from scipy import sparse
+from torch import Tensor
+
+from torchtd.errors import SettingError
+from torchtd.exact.linear import bellman_solver
+from torchtd.experience import Log
+from torchtd.job import Job
+from torchtd.result import Result, logged_actions
+from torchtd.rules import MonteCarlo, Rule
+from torchtd.runner import engine_for, run
+from torchtd.settings import changed
+
+HISTORY = 20  # passes that the acceleration remembers
+PATIENCE = 100  # passes without progress
+LEAK = 1e-9  # keeps the Newton step finite where the log has a loop with no way out
+ROUNDING = 1e-14  # of a mean increment, relative to the largest value
+SETTLED = 1e-8  # the most that a mean increment may be, relative to the first ones, when rounding stops the progress
+
+
+@torch.no_grad()
+def settle(job: Job, log: Log, dataset: np.ndarray, visits: Tensor, engine: str, progress: bool | None) -> Result:
+    settings, size = job.settings, job.grid.size
+    job = dataclasses.replace(job, settings=changed(settings, {"rule": changed(settings.rule, {"alpha": 1.0})}))
+    first = job.learners()
+    if sum(isinstance(part, type(first.memory.values)) for part in first.memory.episodic) > 1:
+        raise SettingError("update='batch' needs a rule with one array of weights")
+    stepper, counts = engine_for(job, engine), np.tile(visits.flatten(1).numpy(), (size // len(visits), 1))
+
+    def mean_increment(weights: np.ndarray) -> np.ndarray:
+        learners = job.learners()
+        learners.memory.values.flat.copy_(torch.from_numpy(weights))
+        stepper.run(learners, lambda: None)
+        return learners.memory.values.increments.numpy() / counts.clip(1)
+
+    newton = _Newton(first.rule, log, dataset, visits, counts)
+    weights, settled = _accelerate(mean_increment, newton, first.memory.values.flat.numpy())
+    for learner in np.flatnonzero(~settled)[:1]:
+        where = [f"{name}={value!r}" for name, value in job.grid.coordinates(int(learner)).items() if name != "seed"]
+        raise SettingError(
+            f"update='batch' has no answer{' at ' * bool(where)}{', '.join(where)}: repeated presentation never "
+            "settles, as when rewards are collected on a loop that no episode leaves and gamma is 1"
+        )
+    result = run(job, stepper, progress, {})
+    result.settings, result.stored_weights = settings, torch.from_numpy(weights).view(result.weights.shape)
+    return result
+
+
+class _Newton:
+    """The step that would be exact if the rule's λ-returns followed the log's transition counts."""
+
+    def __init__(self, rule: Rule, log: Log, dataset: np.ndarray, visits: Tensor, counts: np.ndarray) -> None:
+        learners, entries = counts.shape
+        self._actions = visits.shape[2] if visits.dim() > 2 else 1
+        self._greedy = visits.dim() > 2 and not rule.on_policy
+        self._allowed = (
+            np.tile(logged_actions(visits).numpy(), (learners // len(visits), 1, 1)) if self._greedy else None
+        )
+        here, there = (
+            (dataset * entries + obs.long().numpy() * self._actions + action.numpy() % self._actions)[
+                ~log.terminated.numpy()
+            ]
+            for obs, action in ((log.obs, log.action), (log.next_obs, log.next_action))
+        )
+        seen = sparse.coo_array((np.ones(len(here)), (here, there)), shape=(visits.numel(),) * 2).tocsr()
+        self._seen = sparse.kron(sparse.eye_array(learners // len(visits)), seen, format="coo")
+        lam = 1.0 if isinstance(rule, MonteCarlo) else getattr(rule, "lam", 0.0)
+        gamma, self._lam = (
+            np.broadcast_to(value if isinstance(value, Tensor | float) else default, learners)[
+                self._seen.row // entries
+            ]
+            for value, default in ((rule.gamma, 1.0), (lam, 0.0))
+        )
+        self._chance = self._seen.data / counts.ravel()[self._seen.row] * gamma * (1 - LEAK)
+        self._chance *= self._greedy | (self._lam < 1)  # uncut returns at λ = 1 do not depend on the values
+        self._best = np.full((learners, entries // self._actions), -1)
+
+    def aim(self, weights: np.ndarray) -> np.ndarray:
+        """Follow the greedy actions of these weights, if the rule does. Return the learners for which they changed."""
+        best = np.zeros_like(self._best)
+        if self._allowed is not None:
+            best = np.where(self._allowed, weights.reshape(self._allowed.shape), -np.inf).argmax(2)
+        moved, self._best = (best != self._best).any(1), best
+        if moved.any():
+            row, logged = self._seen.row, self._seen.col
+            state = logged // self._actions
+            target = state * self._actions + best.ravel()[state] if self._greedy else logged
+            self._solve = bellman_solver(sparse.csr_array((self._chance, (row, target)), self._seen.shape))
+            self._traced = sparse.csr_array(
+                (self._chance * self._lam * (target == logged), (row, target)), self._seen.shape
+            )
+        return moved
+
+    def step(self, increment: np.ndarray) -> np.ndarray:
+        flat = increment.ravel()
+        return self._solve(flat - self._traced @ flat).reshape(increment.shape)
+
+
+def _accelerate(
+    mean_increment: Callable[[np.ndarray], np.ndarray], newton: _Newton, weights: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """The best weights found for each learner, and whether they have settled."""
+    history: deque[np.ndarray] = deque(maxlen=HISTORY)  # each is [change in weights or in step, learner, entry]
+    increment, previous = mean_increment(weights), None
+    scale = np.abs(increment).max(1) + np.abs(weights).max(1)
+    best, least, idle = weights.copy(), np.full(len(weights), np.inf), np.zeros(len(weights), int)
+    while True:
+        error, size = np.abs(increment).max(1), np.abs(weights).max(1)
+        error = np.where(size <= scale / (10 * LEAK), error, np.inf)  # beyond that, rounding can hide a drift
+        idle = np.where(error < 0.9 * least, 0, idle + 1)
+        better = error < least
+        best[better], least[better] = weights[better], error[better]
+        settled = least <= SETTLED * scale
+        done = (least <= ROUNDING * np.abs(best).max(1)) | (idle > np.where(settled, HISTORY // 2, PATIENCE))
+        if done.all():
+            return best, settled
+        moved = newton.aim(weights)
+        step = newton.step(np.where(done[:, None], 0, increment))
+        now = np.stack([weights, step])
+        if previous is not None:
+            history.append(now - previous)
+        previous = now
+        for changes in history:
+            changes[:, moved | done] = 0
+        weights = weights + step - _correction(history, step)
+        increment = np.nan_to_num(mean_increment(weights), nan=scale.max())
+
+
+def _correction(history: deque[np.ndarray], step: np.ndarray) -> np.ndarray | float:
+    if not history:
+        return 0.0
+    changes = np.stack(list(history), -1)
+    norms = np.linalg.norm(changes[1], axis=1, keepdims=True)
+    changes = changes / np.where(norms > 0, norms, np.inf)
+    mix = np.linalg.pinv(changes[1], rcond=1e-8) @ step[..., None]
+    return (changes.sum(0) @ mix)[..., 0]
