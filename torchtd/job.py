@@ -17,7 +17,7 @@ from torchtd.noise import Noise, stream_keys
 from torchtd.policies import Policy
 from torchtd.recording import Recorder, bin_end
 from torchtd.rules import Rule
-from torchtd.settings import Component, Setting, Varying, changed, check_kind, setting
+from torchtd.settings import Component, Setting, Sweep, Varying, changed, check_kind, setting
 from torchtd.state import State
 from torchtd.step import Learners
 from torchtd.sweep import Grid
@@ -95,11 +95,13 @@ class Job:
         return self._assemble(state, numbers, None if exact is None else exact[numbers])
 
     def _assemble(self, state: State, numbers: np.ndarray, exact: Tensor | None) -> Learners:
-        bound = self.grid.bind(self.settings, numbers, state)
+        settings, gamma = self.settings, 1.0 if self.settings.env is None else self.settings.env.gamma
+        if settings.rule.gamma is None and not isinstance(gamma, Sweep):
+            settings = changed(settings, {"rule": changed(settings.rule, {"gamma": float(gamma)})})
+        bound = self.grid.bind(settings, numbers, state)
         rule = bound.rule
-        if rule.gamma is None:
-            gamma = 1.0 if bound.env is None else bound.env.gamma
-            rule = changed(rule, {"gamma": gamma if isinstance(gamma, Tensor) else state.constant(gamma, state.dtype)})
+        if rule.gamma is None and bound.env is not None:
+            rule = changed(rule, {"gamma": bound.env.gamma})
         seeds = torch.from_numpy(self.grid.seeds(numbers))
         keys = stream_keys(seeds[:, None], torch.arange(state.envs)).ravel()
         noise = Noise(state.constant(keys, torch.int64), state.dtype)

@@ -5,6 +5,7 @@ chooses where to try next, by Newton steps on the log's own transition counts an
 """
 
 import dataclasses
+import itertools
 from collections import deque
 from collections.abc import Callable
 
@@ -21,6 +22,8 @@ from torchtd.result import Result, logged_actions
 from torchtd.rules import MonteCarlo, Rule
 from torchtd.runner import engine_for, run
 from torchtd.settings import changed
+from torchtd.sweep import Grid
+from torchtd.weights import Weights
 
 HISTORY = 20  # passes that the acceleration remembers
 PATIENCE = 100  # passes without progress
@@ -30,13 +33,15 @@ SETTLED = 1e-8  # the most that a mean increment may be, relative to the first o
 
 
 @torch.no_grad()
-def settle(job: Job, log: Log, dataset: np.ndarray, visits: Tensor, engine: str, progress: bool | None) -> Result:
-    settings, size = job.settings, job.grid.size
-    job = dataclasses.replace(job, settings=changed(settings, {"rule": changed(settings.rule, {"alpha": 1.0})}))
+def settle(whole: Job, log: Log, dataset: np.ndarray, visits: Tensor, engine: str, progress: bool | None) -> Result:
+    # The answer does not depend on the step size, so it is found once, with a step size of 1.
+    settings = changed(whole.settings, {"rule": changed(whole.settings.rule, {"alpha": 1.0})})
+    matters = [axis.path[:2] != ("rule", "alpha") for axis in whole.grid.axes]
+    job = dataclasses.replace(whole, settings=settings, grid=Grid(list(itertools.compress(whole.grid.axes, matters))))
     first = job.learners()
-    if sum(isinstance(part, type(first.memory.values)) for part in first.memory.episodic) > 1:
+    if sum(isinstance(part, Weights) for part in first.memory.episodic) > 1:
         raise SettingError("update='batch' needs a rule with one array of weights")
-    stepper, counts = engine_for(job, engine), np.tile(visits.flatten(1).numpy(), (size // len(visits), 1))
+    stepper, counts = engine_for(job, engine), np.tile(visits.flatten(1).numpy(), (job.grid.size // len(visits), 1))
 
     def mean_increment(weights: np.ndarray) -> np.ndarray:
         learners = job.learners()
@@ -52,8 +57,9 @@ def settle(job: Job, log: Log, dataset: np.ndarray, visits: Tensor, engine: str,
             f"update='batch' has no answer{' at ' * bool(where)}{', '.join(where)}: repeated presentation never "
             "settles, as when rewards are collected on a loop that no episode leaves and gamma is 1"
         )
-    result = run(job, stepper, progress, {})
-    result.settings, result.stored_weights = settings, torch.from_numpy(weights).view(result.weights.shape)
+    result = run(whole, engine_for(whole, engine), progress, {})
+    shape = [size if counted else 1 for size, counted in zip(whole.grid.shape, matters, strict=True)]
+    result.weights.copy_(torch.from_numpy(weights).view(*shape, *visits.shape[1:]))
     return result
 
 

@@ -94,7 +94,7 @@ def _read(run: dict[str, Any], folder: Path) -> Result:
     import xarray
     from safetensors.torch import load_file
 
-    tensors = load_file(folder / TENSORS)
+    tensors = {name: mapped.clone() for name, mapped in load_file(folder / TENSORS).items()}
     grid = Grid([Axis(*axis) for axis in rebuild(run["axes"], tensors)])
     curves, summary = (xarray.load_dataset(folder / name, engine="h5netcdf") for name in (CURVES, SUMMARY))
 

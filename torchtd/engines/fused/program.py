@@ -85,8 +85,7 @@ class Program:
         if dtype not in DTYPES:
             raise CannotFuse(f"it has no {dtype}")
         if dtype.is_floating_point:
-            with np.errstate(over="ignore"):
-                number = float(np.float32(number) if dtype == torch.float32 else number)
+            number = float(np.float32(number) if dtype == torch.float32 else number)
             bits = struct.unpack("Q", struct.pack("d", number))[0]
         else:
             low, span = (0, 2) if dtype == BOOL else (torch.iinfo(dtype).min, 256**dtype.itemsize)

@@ -181,6 +181,11 @@ class Shadows:
     def may_change(self, tensor: Tensor) -> bool:
         return _key(tensor) in self._made or _key(tensor) in self._stores
 
+    def freeze(self, tensor: Tensor) -> None:
+        """Take down what a constant holds, before torch overwrites it with the example's numbers."""
+        if tensor.numel():
+            self._writable(tensor, whole=False)
+
     def pointer(self, tensor: Tensor) -> Pointer:
         store = self._stores[_key(tensor)]
         assert isinstance(store, Pointer)

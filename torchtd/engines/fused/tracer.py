@@ -30,7 +30,7 @@ def trace(batch: Steppable) -> Trace:
     shadows = Shadows(program, batch.state)
     token = primitives.twin.set(_Twins(shadows))
     try:
-        with _Escapes(shadows), _Operators(shadows):
+        with np.errstate(all="ignore"), _Escapes(shadows), _Operators(shadows):
             batch.step()
     finally:
         primitives.twin.reset(token)
@@ -78,6 +78,8 @@ class _Operators(TorchDispatchMode):
             raise CannotFuse(f"{func} changes a tensor that is not part of the learner's state")
         traced = name not in IGNORES_VALUES and any(map(shadows.is_traced, tensors_in([*args, *kwargs.values()])))
         lower = lowering_for(func, name) if traced else None
+        if lower and isinstance(target, Tensor):
+            shadows.freeze(target)
         call = Call(shadows, func, name, args, kwargs, in_place)
         result = call.result = func(*args, **kwargs)
         outputs = tensors_in([result])

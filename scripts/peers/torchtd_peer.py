@@ -1,0 +1,35 @@
+"""The workloads through td.train, with its default recording."""
+
+import math
+
+import numpy as np
+from workloads import Workload, main
+
+import torchtd as td
+
+
+def build(work: Workload):
+    # The peers give each learner its own noise. Learners that share a seed would walk in step and flatter the
+    # caches, so only a few step sizes are crossed with many seeds.
+    count = math.gcd(8, work.learners)
+    low, high = work.alpha
+    alpha = td.Sweep(np.unique(low + (high - low) * (np.arange(count) + 0.5) / count))
+    rule = {"walk": td.TD, "traces": td.Sarsa}.get(work.kind, td.QLearning)(alpha, work.gamma, work.lam)
+    if work.kind == "walk":
+        env = td.envs.RandomWalk(19, rewards=(-1, 1))
+    else:
+        env = td.envs.Racetrack(observe="state" if work.markov else "position")
+    seeds = work.learners // len(alpha.values)
+
+    def run():
+        result = td.train(env, rule, seeds=seeds, envs=work.envs, steps=work.steps, progress=False)
+        if work.kind == "walk" and work.steps >= 4000:  # its episode count does not depend on learning
+            error = result.values.mean((0, 1)) - td.evaluate(env).v
+            assert error.abs().max() < 0.1, f"the walk's values were not learnt: they are off by {error}"
+        return float(result.summary["episodes"].mean()) / work.envs
+
+    return run
+
+
+if __name__ == "__main__":
+    main("torchtd", build)

@@ -1,0 +1,112 @@
+import subprocess
+import sys
+from pathlib import Path
+
+import pandas as pd
+import pytest
+import torch
+
+import torchtd as td
+from torchtd.cli import main
+from torchtd.experiments import racetrack
+
+
+@pytest.fixture(autouse=True)
+def elsewhere(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def pictures(folder):
+    return sorted(path.stem for path in Path(folder).glob("*.png") if path.read_bytes().startswith(b"\x89PNG"))
+
+
+def test_train_matches_python_and_writes_its_run(capsys):
+    command = "train racetrack q-learning --observe position --alpha 0.1,0.5 --seeds 3 --steps 2e3 --init -1"
+    assert main([*command.split(), "--epsilon", "linear:1:0.1:steps=500", "--out", "runs/first"]) == 0
+    rule, policy = td.QLearning(td.Sweep([0.1, 0.5])), td.EpsilonGreedy(td.LinearDecay(1, 0.1, steps=500))
+    expected = td.train(td.envs.Racetrack(observe="position"), rule, policy=policy, seeds=3, steps=2000, init=-1)
+    assert torch.equal(td.load("runs/first").values, expected.values)
+    table = pd.read_csv("runs/first/table.csv")
+    assert table["greedy return"].tolist() == pytest.approx(expected.greedy_return().mean("seed").values)
+    assert "fused engine" in capsys.readouterr().out
+    assert main(["plot", "runs/first"]) == 0
+    assert pictures("runs/first") == pictures("runs/first/plots") == ["against-alpha", "length", "policy", "return"]
+
+
+def test_runs_without_out_get_their_own_folders():
+    for seeds in "1", "4,2":
+        assert main(f"train random-walk td --n 7 --rewards -1,1 --episodes 5 --seeds {seeds}".split()) == 0
+    assert td.load("runs/random-walk-td").settings.env == td.envs.RandomWalk(7, (-1, 1))
+    assert td.load("runs/random-walk-td-2").coords == {"seed": [4, 2]}
+
+
+def test_solve(capsys):
+    assert main(["solve", "racetrack", "--gamma", "1", "--out", "exact"]) == 0
+    assert "-13.7\n" in capsys.readouterr().out
+    assert (pd.read_csv("exact/values.csv")["v"][:10].mean(), pictures("exact")) == (pytest.approx(-13.7), ["policy"])
+
+
+def test_reproduce_lists_its_experiments(capsys):
+    assert main(["reproduce"]) == 0
+    assert [line.split()[0] for line in capsys.readouterr().out.splitlines()[1:]] == [
+        "random-walk",
+        "batch-ab",
+        "racetrack",
+    ]
+
+
+def test_reproduce_batch_ab():
+    assert main(["reproduce", "batch-ab"]) == 0
+    assert pd.read_csv("runs/batch-ab/values.csv")["V(A)"].tolist() == [0.75, 0]
+
+
+def test_reproduce_random_walk_has_the_papers_shape():
+    assert main(["reproduce", "random-walk", "--out", "walk"]) == 0
+    best = pd.read_csv("walk/figure-5.csv").set_index("lam")["rms"]
+    assert best.idxmin() in (0.2, 0.3)
+    assert best.idxmax() == 1
+    assert pictures("walk") == ["figure-3", "figure-4", "figure-5"]
+
+
+def test_reproduce_racetrack_at_a_smaller_size(monkeypatch):
+    monkeypatch.setattr(racetrack, "EPISODES", 8000)
+    assert main(["reproduce", "racetrack", "--out", "race"]) == 0
+    assert pictures("race") == ["comparison", "episodes", "policy", "track"]
+    table = pd.read_csv("race/comparison.csv")
+    assert len(table) == 6
+    assert (table["greedy return"] < table["optimum"]).all()
+
+
+@pytest.mark.parametrize(
+    ("command", "cause"),
+    [
+        ("train racetrack q-learning --steps 9 --alpha -0.1", "alpha must be at least 0"),
+        ("train racetrack sarsa --steps 9 --lam 0,1.5", "lam must be between"),
+        ("train racetrack sarsa --steps 9 --alpha ,", "alpha is an empty sweep"),
+        ("train racetrack sarsa --steps 9 --alpha fast", "--alpha: 'fast' is not a number"),
+        ("train racetrack sarsa --steps 9 --alpha linear:1", "--alpha: a schedule is"),
+        ("train racetrack sarsa --steps 9 --alhpa 1", "--alhpa"),
+        ("train racetrack sarsa --steps 9 --device cuda:99", "device"),
+        ("train racetrack sarsa --steps 9 --seeds 1e10", "memory"),
+        ("train racetrack sarsa", "steps or episodes"),
+        ("train racetrack td --steps 9", "policy"),
+        ("train random-walk q-learning --steps 9", "no actions"),
+        ("train maze sarsa --steps 9", "'maze'"),
+        ("solve racetrack --gamma 2", "gamma"),
+        ("plot nowhere", "'nowhere' is not a finished"),
+        ("reproduce everything", "no experiment 'everything'"),
+        ("fly", "'fly'"),
+    ],
+)
+def test_an_error_is_one_line_and_leaves_nothing(command, cause, capsys):
+    assert main(command.split()) == 2
+    (line,) = capsys.readouterr().err.splitlines()
+    assert cause in line
+    assert not list(Path().iterdir())
+
+
+def test_help_does_not_load_torch():
+    command = [sys.executable, "-X", "importtime", "-m", "torchtd", "--help"]
+    done = subprocess.run(command, capture_output=True, text=True, check=True, cwd=Path(td.__file__).parents[1])
+    assert "reproduce" in done.stdout
+    assert "numpy" not in done.stderr

@@ -1,0 +1,82 @@
+import numpy as np
+import pandas as pd
+import pytest
+
+import torchtd as td
+from tests.tasks import random_mdp
+
+CLEAN = pd.DataFrame({"episode": ["z", "z", "z", "a"], "state": [30, 4, 30, 10], "reward": [1, 2, 3, 4.5]})
+
+
+def arrays(episodes):
+    return {name: part.tolist() if isinstance(part, np.ndarray) else part for name, part in vars(episodes).items()}
+
+
+def test_labels_are_sorted_and_episodes_keep_their_order():
+    episodes = td.Episodes.from_frame(CLEAN)
+    assert (episodes.states, episodes.state.tolist()) == ([4, 10, 30], [2, 0, 2, 1])
+    assert (episodes.lengths.tolist(), episodes.returns.tolist()) == ([3, 1], [6, 4.5])
+    assert episodes.terminated.tolist() == [False, False, True, True]
+
+
+@pytest.mark.parametrize(
+    "frame",
+    [
+        CLEAN.iloc[[0, 3, 1, 2]],
+        CLEAN.assign(t=[0, 5, 10, 0]).iloc[[2, 3, 0, 1]],
+        CLEAN.assign(t=["1", "2", "10", "0"]).iloc[[2, 3, 0, 1]],
+        CLEAN.rename(columns={"state": " State", "reward": "REWARD"}).iloc[:, ::-1].assign(note="ignored"),
+        CLEAN.reindex([0, 1, 9, 2, 3]),
+        CLEAN.assign(reward=["1", "2", "3", "4.5"]),
+        CLEAN.assign(terminated=["FALSE", "", "True", "1"]).replace("", None),
+        CLEAN.assign(next_state=[4, 30, None, "the end"], terminated=[0, 0, 1, 1]),
+        CLEAN.convert_dtypes(),
+    ],
+    ids=["interleaved", "t", "t as text", "headers", "empty row", "text", "flags", "next_state", "nullable"],
+)
+def test_other_layouts_give_the_same_episodes(frame):
+    assert arrays(td.Episodes.from_frame(frame)) == arrays(td.Episodes.from_frame(CLEAN))
+
+
+def test_a_cut_episode_may_end_in_a_new_state():
+    episodes = td.Episodes.from_frame(CLEAN.assign(next_state=[None, None, 7, None], terminated=[0, 0, 0, 1]))
+    assert (episodes.states, episodes.next_state.tolist()) == ([4, 7, 10, 30], [0, 3, 1, 2])
+    assert episodes.truncated.tolist() == [False, False, True, False]
+
+
+@pytest.mark.parametrize(
+    ("frame", "cause"),
+    [
+        (CLEAN.drop(columns="reward"), "no 'reward' column"),
+        (CLEAN.iloc[:0], "no rows"),
+        (CLEAN.assign(State=1), "more than one 'state'"),
+        (CLEAN.assign(reward=[1, None, 3, 4]), "row 1: reward is missing"),
+        (CLEAN.assign(reward=[1, 2, "x", 4]), "row 2: reward must be a finite number"),
+        (CLEAN.assign(state=[1, "1", 2, 3]), "state mixes labels"),
+        (CLEAN.assign(t=[0, 1, 1, 0]), "row 2: t=1 occurs twice"),
+        (CLEAN.assign(terminated=[1, 0, 1, 1]), "row 0: terminated is true"),
+        (CLEAN.assign(terminated=[0, 0, "maybe", 1]), "row 2: terminated must be"),
+        (CLEAN.assign(terminated=False), "row 2: .*next_state is missing"),
+        (CLEAN.assign(next_state=[4, 4, None, None]), "row 1: next_state is"),
+        (CLEAN.assign(prob=[1, 0, 1, 1]), "row 1: prob"),
+        ([1, 2], "DataFrame"),
+    ],
+)
+def test_bad_frames_name_the_row_and_the_cause(frame, cause):
+    with pytest.raises(td.SettingError, match=cause):
+        td.Episodes.from_frame(frame)
+
+
+def test_a_rollout_survives_a_trip_through_a_frame():
+    episodes = td.rollout(random_mdp(2, states=40), td.Uniform(), episodes=9, max_episode_steps=5)
+    assert episodes.truncated.any()
+    again = td.Episodes.from_frame(episodes.to_frame())
+    assert again.to_frame().equals(episodes.to_frame())
+    assert again.states == list(range(40))
+
+
+def test_rollouts_are_seeded_and_average_to_the_exact_value():
+    env, policy = random_mdp(3), td.Fixed(np.random.default_rng(0).dirichlet(np.ones(3), 12))
+    many = td.rollout(env, policy, episodes=40_000, seed=5)
+    assert many.returns.mean() == pytest.approx(td.evaluate(env, policy).start_value, abs=4 * many.returns.std() / 200)
+    assert td.rollout(env, policy, episodes=3, seed=5).returns.tolist() == many.returns[:3].tolist()

@@ -1,0 +1,86 @@
+import itertools
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+
+import torchtd as td
+from tests.oracles import dense_model
+from tests.tasks import mdp_of, random_mdp
+
+
+@pytest.mark.parametrize("gamma", [0.0, 0.9, 1.0])
+@pytest.mark.parametrize("seed", range(4))
+def test_solve_and_evaluate_against_dense_iteration(seed, gamma):
+    env, policy = random_mdp(seed), np.random.default_rng(seed).dirichlet(np.ones(3), 12)
+    (moves, rewards), best, followed = dense_model(env), np.zeros((12, 3)), np.zeros((12, 3))
+    for _ in range(400):
+        best, followed = rewards + gamma * moves @ best.max(1), rewards + gamma * moves @ (policy * followed).sum(1)
+    solution = td.solve(env, gamma=gamma)
+    assert_allclose(solution.q, best, atol=1e-10)
+    assert_allclose(solution.v, best.max(1), atol=1e-10)
+    assert solution.start_value == pytest.approx(env.start @ best.max(1))
+    assert_allclose(td.evaluate(env, solution.policy, gamma=gamma).v, solution.v, atol=1e-10)
+    assert_allclose(td.evaluate(env, policy, gamma=gamma).q, followed, atol=1e-10)
+
+
+@pytest.mark.filterwarnings("ignore::torchtd.errors.TorchTDWarning")
+@pytest.mark.parametrize("seed", range(40))
+def test_undiscounted_tasks_with_loops_against_every_policy(seed):
+    rng, rows = np.random.default_rng(seed), [(0, action, None, 0) for action in range(2)]
+    for state, action in itertools.product(range(1, 5), range(2)):
+        targets, cost = rng.integers(5, size=rng.integers(1, 3)), -rng.integers(2)
+        rows += [(state, action, target, cost if target else 2 * cost + 1, 1 / len(targets)) for target in targets]
+    env = mdp_of(*rows)
+    moves, rewards = dense_model(env)
+    totals = []
+    for actions in itertools.product(range(2), repeat=5):
+        step = np.eye(6)
+        step[:5] = np.column_stack([moves[range(5), actions], rewards[range(5), actions]])
+        totals.append(np.linalg.matrix_power(step, 2**20)[:5, 5])
+    best = np.max(totals, axis=0)
+    solution = td.solve(env)
+    assert_allclose(solution.v, np.where(best < -1000, -np.inf, best), atol=1e-8)
+    assert_allclose(td.evaluate(env, solution.policy).v, solution.v, atol=1e-8)
+
+
+def test_a_large_task_that_mixes_fast():
+    rng, n = np.random.default_rng(0), 30_000
+    after, reward = rng.integers(n, size=(n, 2, 4)), rng.normal(size=(n, 2, 4))
+    state, action, _ = np.indices(after.shape).reshape(3, -1)
+    env = td.envs.FiniteMDP(
+        state=state, action=action, next_state=after.ravel(), reward=reward.ravel(), probability=0.25
+    )
+    v = td.solve(env, gamma=0.95).v.numpy()
+    assert_allclose((reward + 0.95 * v[after]).mean(2).max(1), v, atol=1e-9)
+
+
+def test_a_policy_that_never_terminates_is_named():
+    env = mdp_of((0, 0, 0, -1), (0, 1, None, -5))
+    with pytest.raises(td.NeverTerminates, match="policy never terminates .* state 0"):
+        td.evaluate(env, [0])
+    assert td.evaluate(env, [0], gamma=0.5).start_value == -2
+    assert td.solve(env).start_value == -5
+    with pytest.raises(td.NeverTerminates, match="never terminates"):
+        td.rollout(env, [0])
+
+
+def test_tasks_without_a_finite_optimum():
+    with pytest.raises(td.NeverTerminates, match="keep collecting"):
+        td.solve(mdp_of((0, 0, 0, 1), (0, 1, None, 5)))
+    with pytest.raises(td.NeverTerminates, match="even the best policy"):
+        td.solve(mdp_of((0, 0, 0, -1)))
+
+
+def test_an_endless_state_that_is_never_reached_is_a_warning():
+    with pytest.warns(td.TorchTDWarning, match="never terminates from 1 states"):
+        assert td.evaluate(mdp_of((0, None, None, 3), (1, None, 1, -1))).v.tolist() == [3, -np.inf]
+
+
+def test_an_absorbing_state_without_reward_is_an_end():
+    assert td.evaluate(mdp_of((0, None, 1, 3), (1, None, 1, 0))).v.tolist() == [3, 0]
+
+
+def test_training_on_an_endless_task_says_why_it_has_no_rms():
+    with pytest.warns(td.TorchTDWarning, match="no 'rms' curve"):
+        assert "rms" not in td.train(mdp_of((0, None, 0, 1)), td.TD(), steps=5).curves

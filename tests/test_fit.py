@@ -1,0 +1,122 @@
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from numpy.testing import assert_allclose
+
+import torchtd as td
+from tests import oracles
+from tests.tasks import episodes_of, logged_actions, random_log, random_mdp
+from torchtd.experiments import batch_ab, random_walk
+
+
+def logged(*rows, columns=("episode", "state", "reward")):
+    return td.Episodes.from_frame(pd.DataFrame(rows, columns=list(columns)))
+
+
+def test_the_blog_posts_table(engine):
+    rule = td.TD(alpha=td.Sweep([0, 0.05, 0.1, 0.15, 0.2]))
+    result = td.fit(random_walk.walks(), rule, update="episode", init=0.5, dtype=torch.float64, engine=engine)
+    errors = np.sqrt(((result.values.numpy() - np.arange(1, 6) / 6) ** 2).mean(-1))
+    assert result.dims == ("alpha", "dataset")
+    assert errors.mean(1).round(6).tolist() == [0.235702, 0.175010, 0.131192, 0.103448, 0.091540]
+    assert errors.std(1).round(6).tolist() == [0, 0.002556, 0.009537, 0.020459, 0.033838]
+
+
+def test_repeated_presentation_of_the_blog_posts_walks():
+    errors = random_walk.errors(random_walk.walks(), td.TD(lam=td.Sweep([0, 0.1, 0.3, 0.5, 0.7, 0.9, 1])), "batch")
+    expected = [0.120981, 0.120700, 0.120789, 0.122269, 0.126856, 0.142112, 0.172312]
+    assert errors.mean("dataset").round(6).values.tolist() == expected
+
+
+@pytest.mark.parametrize(
+    ("rule", "a"), [(td.TD(), 0.75), (td.MonteCarlo(), 0), (td.MonteCarlo(0.3), 0), (td.TD(lam=1), 0)]
+)
+def test_the_ab_example(rule, a, engine):
+    result = td.fit(batch_ab.episodes(), rule, update="batch", engine=engine)
+    assert result.values.tolist() == [[a, 0.75]]
+    assert (result.states, result.visits.tolist(), result.predict("B").tolist()) == (["A", "B"], [[1, 8]], [0.75])
+
+
+@pytest.mark.parametrize("states", [4, 40])
+@pytest.mark.parametrize(
+    ("kind", "lam", "trace"),
+    [("td", 0.7, "accumulating"), ("td", 1, "replacing"), ("sarsa", 0.5, "accumulating"), ("q", 0, "accumulating")],
+)
+def test_batch_values_are_where_a_pass_changes_nothing(kind, lam, trace, states):
+    steps = random_log(0, states, 3, [30, 5, 60, 9, 44, 1, 20])
+    rule = {"td": td.TD, "sarsa": td.Sarsa, "q": td.QLearning}[kind](td.Sweep([0, 5.0]), 0.95, lam, trace)
+    result = td.fit(episodes_of(steps, states, 3), rule, update="batch", init=2, dtype=torch.float64)
+    values = result.values[0, 0].numpy()
+    options = {"replacing": trace == "replacing", "update": "batch", "allowed": logged_actions(steps)}
+    assert_allclose(oracles.lambda_rule(kind, values, steps, 1, 0.95, lam, **options), 0, atol=1e-10)
+    assert torch.equal(result.values[0], result.values[1])
+    assert (values[result.visits[0] == 0] == 2).all()
+
+
+def test_batch_first_visit_monte_carlo_is_the_sample_average():
+    episodes = td.rollout(td.envs.RandomWalk(60), episodes=5)
+    batch, once = (
+        td.fit(episodes, td.MonteCarlo(visits="first"), update=u, dtype=torch.float64) for u in ("batch", "step")
+    )
+    assert_allclose(batch.values, once.values, atol=1e-8)
+
+
+def test_batch_updating_of_one_long_chain():
+    n = 20_000
+    episodes = td.Episodes.from_frame(pd.DataFrame({"episode": 0, "state": range(n), "reward": -1}))
+    assert_allclose(td.fit(episodes, td.TD(lam=0.5), update="batch", dtype=torch.float64).values[0], np.arange(-n, 0))
+
+
+def test_batch_q_learning_on_random_driving_finds_a_good_policy():
+    env = td.envs.Racetrack()
+    result = td.fit(td.rollout(env, td.Uniform(), episodes=20_000), td.QLearning(), update="batch")
+    assert td.evaluate(env, result.policy(), gamma=1).start_value == pytest.approx(-13.7, abs=1)
+
+
+def test_batch_says_when_nothing_settles():
+    columns = ("dataset", "episode", "state", "reward", "next_state", "terminated")
+    episodes = logged(("fine", 0, "A", 1, None, True), ("loop", 0, "A", 1, "A", False), columns=columns)
+    with pytest.raises(td.SettingError, match="no answer at dataset='loop'.*never settles"):
+        td.fit(episodes, td.TD(), update="batch")
+    assert td.fit(episodes, td.TD(gamma=0.5), update="batch").values.tolist() == [[1], [2]]
+
+
+@pytest.mark.parametrize("update", ["step", "batch"])
+def test_a_max_ranges_over_the_logged_actions(update):
+    rows = [(0, "B", "left", -4), (1, "A", "right", 0), (1, "B", "left", -4)]
+    result = td.fit(logged(*rows, columns=("episode", "state", "action", "reward")), td.QLearning(1), update=update)
+    assert result.values.tolist() == [[[0, -4], [-4, 0]]]
+    assert result.policy().probabilities.tolist() == [[0, 1], [1, 0]]
+
+
+def test_datasets_of_different_sizes_are_independent(engine):
+    frames = [td.rollout(random_mdp(0), td.Uniform(), episodes=n, seed=n).to_frame().assign(dataset=n) for n in (3, 11)]
+    rule = td.QLearning(0.3, lam=0.5)
+    both = td.fit(td.Episodes.from_frame(pd.concat(frames)), rule, engine=engine)
+    for place, frame in enumerate(frames):
+        assert torch.equal(td.fit(td.Episodes.from_frame(frame), rule).values[0], both.values[place])
+    assert both.summary["episodes"].values.tolist() == [3, 11]
+    assert_allclose(both.curves["return"][0, :3], frames[0].groupby("episode").reward.sum(), rtol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("rule", "options", "cause"),
+    [
+        (td.QLearning(), {}, "no action column"),
+        (td.TD(), {"update": "often"}, "update"),
+        (td.TD(), {"record": "rms"}, "record"),
+    ],
+)
+def test_bad_settings(rule, options, cause):
+    with pytest.raises(td.SettingError, match=cause):
+        td.fit(batch_ab.episodes(), rule, **options)
+
+
+def test_sarsa_needs_the_next_action_of_a_cut_episode():
+    episodes = logged(
+        (0, 0, 0, 1, 1, False), columns=("episode", "state", "action", "reward", "next_state", "terminated")
+    )
+    with pytest.raises(td.SettingError, match="next_action"):
+        td.fit(episodes, td.Sarsa())
+    assert td.fit(episodes, td.QLearning(1), init=3).values.tolist() == [[[4], [3]]]

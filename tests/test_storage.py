@@ -1,0 +1,91 @@
+import dataclasses
+import json
+
+import pytest
+import torch
+import xarray
+
+import torchtd as td
+from scripts.own_env_and_rule import SlipperyGrid, SurpriseSarsa
+from tests.tasks import random_mdp
+from torchtd import storage
+from torchtd.errors import NotSaved
+from torchtd.experiments import batch_ab
+
+SCHEDULED = td.EpsilonGreedy(td.LinearDecay(1, td.Sweep([0, 0.1]), steps=20))
+RUNS = {
+    "racetrack": lambda out: td.train(
+        td.envs.Racetrack(), td.Sarsa(td.Sweep([0.1, 1])), policy=SCHEDULED, steps=99, out=out
+    ),
+    "tables": lambda out: td.train(random_mdp(0), td.TD(), policy=[1] * 12, seeds=[5, 2**62], episodes=9, out=out),
+    "functions": lambda out: td.train(td.envs.RandomWalk(), td.TD(), steps=9, record={"v": torch.clone}, out=out),
+    "no curves": lambda out: td.train(td.envs.RandomWalk(), td.TD(), steps=9, record=[], out=out),
+    "own classes": lambda out: td.train(SlipperyGrid(slip=td.Sweep([0, 0.5])), SurpriseSarsa(), steps=99, out=out),
+    "fit": lambda out: td.fit(batch_ab.episodes(), td.TD(), update="batch", dtype=torch.float64, out=out),
+}
+
+
+@pytest.mark.parametrize("name", RUNS)
+def test_a_run_loads_as_it_was(name, tmp_path):
+    result = RUNS[name](tmp_path / "run")
+    loaded = td.load(tmp_path / "run")
+    td.save(loaded, tmp_path / "copy")
+    for again in loaded, td.load(tmp_path / "copy"):
+        assert torch.equal(again.values, result.values)
+        assert again.curves.identical(result.curves)
+        assert again.summary.identical(result.summary)
+        assert again.summary["diverged"].dtype == bool
+        assert (repr(again), again.states, list(again.extra)) == (repr(result), result.states, list(result.extra))
+        assert td.analysis.table(again).equals(td.analysis.table(result))
+    assert xarray.load_dataset(tmp_path / "run" / "curves.nc").equals(result.curves)
+
+
+def test_greedy_returns_are_saved_where_they_could_not_be_recomputed(tmp_path):
+    @dataclasses.dataclass(frozen=True)
+    class Racetrack(td.envs.Racetrack):  # a user's class under a built-in name
+        pass
+
+    for name, env, keep in ("dropped", td.envs.Racetrack(), False), ("own", Racetrack(), True):
+        result = td.train(env, td.QLearning(), steps=99, keep_values=keep, out=tmp_path / name)
+        assert td.load(tmp_path / name).greedy_return().identical(result.greedy_return())
+    assert not isinstance(td.load(tmp_path / "own").settings.env, td.Environment)
+
+
+def test_an_earlier_run_is_never_written_over(tmp_path):
+    RUNS["functions"](tmp_path)
+    before = {path: path.read_bytes() for path in tmp_path.iterdir()}
+    for out in tmp_path, tmp_path / "run.json":
+        with pytest.raises(td.SettingError, match="out: .* never written over"):
+            td.train(td.envs.RandomWalk(), td.TD(), steps=10**12, out=out)
+    assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
+
+
+def test_a_failed_write_hands_over_the_result(tmp_path, monkeypatch):
+    monkeypatch.setattr(storage, "CURVES", "no/such/folder.nc")
+    with pytest.raises(NotSaved) as error:
+        RUNS["functions"](tmp_path / "run")
+    assert error.value.result.summary["steps"].item() == 9
+    with pytest.raises(td.SettingError, match="not a finished"):
+        td.load(tmp_path / "run")
+
+
+@pytest.mark.parametrize("name", ["run.json", "curves.nc", "summary.nc", "weights.safetensors"])
+def test_a_truncated_file_is_a_clear_error(name, tmp_path):
+    RUNS["functions"](tmp_path)
+    (tmp_path / name).write_bytes((tmp_path / name).read_bytes()[:60])
+    with pytest.raises(td.SettingError, match="cannot be read"):
+        td.load(tmp_path)
+
+
+def test_a_later_format_is_refused(tmp_path):
+    (tmp_path / "run.json").write_text(json.dumps({"format": 2}))
+    with pytest.raises(td.SettingError, match="format 2"):
+        td.load(tmp_path)
+
+
+def test_a_loaded_result_does_not_depend_on_its_files(tmp_path):
+    result = RUNS["racetrack"](tmp_path)
+    loaded, file = td.load(tmp_path), tmp_path / "weights.safetensors"
+    with file.open("r+b") as stream:
+        stream.write(b"\xff" * file.stat().st_size)
+    assert torch.equal(loaded.values, result.values)

@@ -1,0 +1,145 @@
+import dataclasses
+import signal
+import time
+
+import numpy as np
+import pytest
+import torch
+from numpy.testing import assert_allclose
+
+import torchtd as td
+from tests.tasks import random_mdp
+from torchtd import runner
+
+WALK, TRACK = td.envs.RandomWalk(), td.envs.Racetrack(observe="position")
+
+
+def test_axes_follow_the_arguments_and_then_the_fields():
+    env = dataclasses.replace(random_mdp(0), gamma=td.Sweep([0.5, 0.9]))
+    rule = td.QLearning(lam=td.Sweep([0, 0.9]), alpha=td.Sweep(np.array([0.1, 0.3, 0.5])))
+    options = {"policy": td.EpsilonGreedy(td.Sweep(torch.tensor([0.25]))), "init": td.Sweep(range(2)), "steps": 60}
+    result = td.train(env, rule, seeds=[9, 4], **options)
+    assert result.dims == ("gamma", "alpha", "lam", "epsilon", "init", "seed")
+    assert result.values.shape == (2, 3, 2, 1, 2, 2, 12, 3)
+    assert result.curves["return"].dims == (*result.dims, "step")
+    assert result.summary["diverged"].dims == result.greedy_return().dims == result.dims
+    one = td.train(
+        random_mdp(0), td.QLearning(0.3, 0.9, 0.9), policy=td.EpsilonGreedy(0.25), init=1, seeds=[4], steps=60
+    )
+    assert torch.equal(result.values[1, 1, 1, 0, 1, 1], one.values[0])
+    assert torch.equal(result.predict([5, 2]), result.values[..., [5, 2], :])
+
+
+def test_an_environments_setting_can_be_swept_with_its_own_exact_values():
+    result = td.train(td.envs.RandomWalk(5, (0, td.Sweep([1, 4]))), td.TD(), seeds=3, episodes=20)
+    assert result.dims == ("rewards_1", "seed")
+    assert torch.equal(result.values[1], 4 * result.values[0])
+    assert_allclose(result.curves["rms"][1], 4 * result.curves["rms"][0], rtol=1e-6)
+
+
+def test_record_takes_names_and_functions(engine):
+    def middle(values):
+        return values[:, 2]
+
+    result = td.train(
+        WALK, td.TD(), seeds=2, steps=40, bins=2, record=["episodes", middle, {"v": torch.clone}], engine=engine
+    )
+    assert list(result.curves) == ["episodes", "middle", "v"]
+    assert_allclose(result.curves["v"].sel(step=20), td.train(WALK, td.TD(), seeds=2, steps=20).values)
+    assert_allclose(result.curves["middle"].sel(step=40), result.values[:, 2])
+    assert_allclose(result.curves["episodes"].sum("step"), result.summary["episodes"])
+
+
+def test_a_failing_record_function_fails_before_any_work():
+    with pytest.raises(td.SettingError, match="'metric' must return one row"):
+        td.train(WALK, td.TD(), seeds=2, steps=10**12, record=lambda values: values.sum())
+
+
+def test_keep_values_false_keeps_the_greedy_returns():
+    kept, dropped = (td.train(TRACK, td.QLearning(), seeds=2, steps=500, keep_values=keep) for keep in (True, False))
+    assert dropped.greedy_return().equals(kept.greedy_return())
+    with pytest.raises(td.SettingError, match="keep_values"):
+        _ = dropped.values
+
+
+def test_progress_reaches_the_total(capsys):
+    td.train(WALK, td.TD(), seeds=3, envs=2, episodes=50, progress=True)
+    assert "300/300" in capsys.readouterr().err
+
+
+@pytest.mark.skipif(not hasattr(signal, "setitimer"), reason="needs a timer signal")
+def test_an_interrupt_stops_the_threads():
+    td.train(TRACK, td.QLearning(), seeds=64, steps=1)
+    previous = signal.signal(signal.SIGALRM, signal.default_int_handler)
+    signal.setitimer(signal.ITIMER_REAL, 0.5)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            td.train(TRACK, td.QLearning(), seeds=64, steps=10**12)
+    finally:
+        signal.signal(signal.SIGALRM, previous)
+    used = time.process_time()
+    time.sleep(0.3)
+    assert time.process_time() - used < 0.2
+
+
+@pytest.mark.parametrize(
+    ("call", "cause"),
+    [
+        (lambda: td.TD(alpha=-0.1), "alpha must be at least 0"),
+        (lambda: td.TD(alpha=float("nan")), "alpha must be a finite number"),
+        (lambda: td.TD(alpha=[0.1, 0.2]), r"alpha .* pass Sweep"),
+        (lambda: td.TD(alpha=td.Sweep([])), "alpha is an empty sweep"),
+        (lambda: td.TD(alpha=td.Sweep([0.1, 0.1])), "alpha repeats"),
+        (lambda: td.TD(alpha=td.LinearDecay(1, -1, steps=5)), "alpha must be at least 0"),
+        (lambda: td.TD(lam=td.Sweep([0, 1.5])), "lam must be between 0 and 1"),
+        (lambda: td.TD(gamma=2), "gamma"),
+        (lambda: td.TD(trace="dutch"), "trace must be"),
+        (lambda: td.EpsilonGreedy(1.1), "epsilon"),
+        (lambda: td.LinearDecay(1, 0), "steps= or episodes="),
+        (lambda: td.Fixed([[0.5, 0.4]]), "sum to 1"),
+        (lambda: td.envs.RandomWalk(0), "n must be"),
+        (lambda: td.envs.RandomWalk(td.Sweep([3, 5])), "n cannot be swept"),
+        (lambda: td.envs.Racetrack(observe="speed"), "observe"),
+        (lambda: td.train(WALK, td.QLearning(), steps=1), "QLearning .* has no actions"),
+        (lambda: td.train(TRACK, td.TD(), steps=1), "policy must be a fixed one"),
+        (lambda: td.train(WALK, td.TD(), policy=td.Uniform(), steps=1), "policy does not apply"),
+        (lambda: td.train(TRACK, td.TD(), policy=[0, 1], steps=1), "policy covers 2 observations"),
+        (lambda: td.train(WALK, td.TD, steps=1), "rule must be .* class TD itself"),
+        (lambda: td.train("walk", td.TD(), steps=1), "env must be"),
+        (lambda: td.train(WALK, td.TD()), "steps or episodes"),
+        (lambda: td.train(WALK, td.TD(), steps=1, episodes=1), "not both"),
+        (lambda: td.train(WALK, td.TD(), steps=0), "steps must be"),
+        (lambda: td.train(WALK, td.TD(), episodes=2.5), "episodes must be"),
+        (lambda: td.train(WALK, td.TD(), steps=1, seeds=[]), "seeds"),
+        (lambda: td.train(WALK, td.TD(), steps=1, seeds=[-1]), "seeds"),
+        (lambda: td.train(WALK, td.TD(), steps=1, envs=0), "envs"),
+        (lambda: td.train(WALK, td.TD(), steps=1, bins=0), "bins"),
+        (lambda: td.train(WALK, td.TD(), steps=1, init=float("inf")), "init"),
+        (lambda: td.train(WALK, td.TD(), steps=1, update="batch"), "update"),
+        (lambda: td.train(WALK, td.TD(), steps=1, max_episode_steps=0), "max_episode_steps"),
+        (lambda: td.train(WALK, td.TD(), steps=1, max_episode_steps=td.Sweep([])), "max_episode_steps"),
+        (lambda: td.train(WALK, td.TD(), steps=1, record="reward"), "record"),
+        (lambda: td.train(TRACK, td.Sarsa(), steps=1, record="rms"), "record='rms'"),
+        (lambda: td.train(WALK, td.TD(), steps=1, engine="fast"), "engine"),
+        (lambda: td.train(WALK, td.TD(), steps=1, device="cuda:99"), "device 'cuda:99' is not available"),
+        (lambda: td.train(WALK, td.TD(), steps=1, device="gpu"), "device must be"),
+        (lambda: td.train(WALK, td.TD(), steps=1, dtype=torch.float16), "dtype"),
+        (lambda: td.train(TRACK, td.QLearning(), steps=1, seeds=10**11), "learners need .* fewer seeds"),
+        (lambda: td.train(td.envs.RandomWalk(10**9), td.TD(), steps=1, seeds=10**4), "memory"),
+        (lambda: td.solve(td.envs.RandomWalk(5, (0, td.Sweep([1, 2])))), "one value of rewards"),
+        (lambda: td.evaluate(TRACK), "policy must be a fixed one"),
+    ],
+)
+def test_bad_settings_get_one_line_before_any_work(call, cause, monkeypatch):
+    monkeypatch.setattr(runner, "make_engine", None)
+    with pytest.raises(td.SettingError, match=cause) as error:
+        call()
+    assert "\n" not in str(error.value)
+
+
+def test_one_learner_that_is_too_big_is_named():
+    class Vast(td.Environment):
+        n_observations, n_actions = 10**9, 10**4
+
+    with pytest.raises(td.SettingError, match=r"one learner .* 40,000\.0 GB of memory"):
+        td.train(Vast(), td.QLearning(), steps=1)
