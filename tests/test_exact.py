@@ -57,7 +57,7 @@ def test_a_large_task_that_mixes_fast():
 
 def test_a_policy_that_never_terminates_is_named():
     env = mdp_of((0, 0, 0, -1), (0, 1, None, -5))
-    with pytest.raises(td.NeverTerminates, match="policy never terminates .* state 0"):
+    with pytest.raises(td.NeverTerminates, match=r"policy never terminates .* state 0"):
         td.evaluate(env, [0])
     assert td.evaluate(env, [0], gamma=0.5).start_value == -2
     assert td.solve(env).start_value == -5

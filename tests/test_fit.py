@@ -77,7 +77,7 @@ def test_batch_q_learning_on_random_driving_finds_a_good_policy():
 def test_batch_says_when_nothing_settles():
     columns = ("dataset", "episode", "state", "reward", "next_state", "terminated")
     episodes = logged(("fine", 0, "A", 1, None, True), ("loop", 0, "A", 1, "A", False), columns=columns)
-    with pytest.raises(td.SettingError, match="no answer at dataset='loop'.*never settles"):
+    with pytest.raises(td.SettingError, match=r"no answer at dataset='loop'.*never settles"):
         td.fit(episodes, td.TD(), update="batch")
     assert td.fit(episodes, td.TD(gamma=0.5), update="batch").values.tolist() == [[1], [2]]
 

@@ -55,7 +55,7 @@ def test_an_earlier_run_is_never_written_over(tmp_path):
     RUNS["functions"](tmp_path)
     before = {path: path.read_bytes() for path in tmp_path.iterdir()}
     for out in tmp_path, tmp_path / "run.json":
-        with pytest.raises(td.SettingError, match="out: .* never written over"):
+        with pytest.raises(td.SettingError, match=r"out: .* never written over"):
             td.train(td.envs.RandomWalk(), td.TD(), steps=10**12, out=out)
     assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
 

@@ -77,6 +77,8 @@ class Fixed(Policy):
     _sampler: Sampler = derived()
     _actions: Tensor = derived()
 
+    __eq__, __hash__ = object.__eq__, object.__hash__  # the inherited ones would ignore the table
+
     def __post_init__(self) -> None:
         given = self.probabilities
         table = np.array(given.detach().cpu().numpy() if isinstance(given, Tensor) else given)

@@ -1,4 +1,4 @@
-"""The workloads as hand-tuned Numba: one scalar loop each, an inline generator, unsigned indices, learners across threads."""
+"""The workloads as hand-tuned Numba: a scalar loop each, an inline generator, unsigned indices, all threads."""
 
 import numpy as np
 from numba import njit, prange

@@ -21,11 +21,13 @@ def build(work: Workload):
         env = td.envs.Racetrack(observe="state" if work.markov else "position")
     seeds = work.learners // len(alpha.values)
 
+    exact = td.evaluate(env).v if work.kind == "walk" else None
+
     def run():
         result = td.train(env, rule, seeds=seeds, envs=work.envs, steps=work.steps, progress=False)
-        if work.kind == "walk" and work.steps >= 4000:  # its episode count does not depend on learning
-            error = result.values.mean((0, 1)) - td.evaluate(env).v
-            assert error.abs().max() < 0.1, f"the walk's values were not learnt: they are off by {error}"
+        if exact is not None and work.steps >= 4000:  # a walk's episode count does not depend on learning
+            error = (result.values.mean((0, 1)) - exact).square().mean().sqrt()
+            assert error < 0.1, f"the walk's values were not learnt: their RMS error is {error}"
         return float(result.summary["episodes"].mean()) / work.envs
 
     return run

@@ -80,3 +80,8 @@ def test_a_batch_stepped_by_hand_sees_what_training_sees():
         len(ends),
         pytest.approx(np.mean(ends)),
     )
+
+
+def test_different_tables_are_not_equal():
+    assert random_mdp(0) != random_mdp(1)
+    assert td.Fixed([0]) != td.Fixed([1])

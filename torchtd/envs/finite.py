@@ -40,6 +40,8 @@ class FiniteMDP(Environment):
     n_states: int = derived()
     _tables: "_Tables" = derived()
 
+    __eq__, __hash__ = object.__eq__, object.__hash__  # the inherited ones would ignore the tables
+
     def __post_init__(self) -> None:
         super().__post_init__()
         columns = _columns(self)

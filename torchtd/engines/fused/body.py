@@ -50,7 +50,7 @@ class Body:
         self._loads |= {(ops[n].scope, ops[n].args, ops[n].detail): n for n in numbers if ops[n].kind == "load"}
         for opener, group in itertools.groupby(numbers, lambda number: ops[number].scope[depth : depth + 1]):
             if not opener:
-                for number in group:
+                for number in self._program.by_need(list(group)):
                     self._emit_one(number)
             elif ops[opener[0]].kind == "each":
                 self._each(opener[0], list(group), depth + 1)

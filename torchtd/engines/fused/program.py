@@ -138,6 +138,17 @@ class Program:
                     needed[other] = True
         return [number for number, wanted in enumerate(needed) if wanted]
 
+    def by_need(self, numbers: list[int]) -> Iterator[int]:
+        """Operations of one scope, with each piece of arithmetic put off until it is needed, which spares registers."""
+        waiting = set(numbers)
+        stack = [*(n for n in numbers if self.ops[n].kind in (*EFFECTS, "get", "load", "bound")), *numbers][::-1]
+        while stack:
+            if needs := [arg for arg in self.ops[stack[-1]].args if arg in waiting]:
+                stack.append(needs[0])
+            elif (number := stack.pop()) in waiting:
+                waiting.remove(number)
+                yield number
+
     def in_sight(self, number: int) -> bool:
         scope = self.ops[number].scope
         return scope == self.scope[: len(scope)]
