@@ -3,7 +3,9 @@ import pandas as pd
 import pytest
 
 import torchtd as td
+from scripts.own_env_and_rule import SlipperyGrid
 from tests.tasks import random_mdp
+from torchtd import rollouts
 
 CLEAN = pd.DataFrame({"episode": ["z", "z", "z", "a"], "state": [30, 4, 30, 10], "reward": [1, 2, 3, 4.5]})
 
@@ -80,3 +82,22 @@ def test_rollouts_are_seeded_and_average_to_the_exact_value():
     many = td.rollout(env, policy, episodes=40_000, seed=5)
     assert many.returns.mean() == pytest.approx(td.evaluate(env, policy).start_value, abs=4 * many.returns.std() / 200)
     assert td.rollout(env, policy, episodes=3, seed=5).returns.tolist() == many.returns[:3].tolist()
+
+
+def test_a_rollout_is_what_a_batch_stepped_by_hand_sees(engine, monkeypatch):
+    monkeypatch.setattr(rollouts, "BUFFERED", 1)  # so that episodes span several collections
+    env = td.envs.RandomWalk(15)
+    episodes, batch = td.rollout(env, episodes=7, seed=2, engine=engine), td.envs.Batch(env, 7, seed=2)
+    steps = [(batch.obs.tolist(), batch.step()[2].tolist()) for _ in range(episodes.lengths.max())]
+    states, ended = np.array(steps).transpose(1, 2, 0)
+    assert episodes.lengths.tolist() == (ended.argmax(1) + 1).tolist()
+    assert episodes.state.tolist() == [s for row, n in zip(states, episodes.lengths, strict=True) for s in row[:n]]
+
+
+def test_observations_may_be_vectors():
+    class Raw(SlipperyGrid):
+        def observation(self, position):
+            return position / 2
+
+    frame = td.rollout(Raw(size=3), td.Uniform(), episodes=4).to_frame()
+    assert set(frame["state_0"]) == set(frame["state_1"]) == {0, 0.5, 1}

@@ -351,9 +351,15 @@ class TestGreedyReturn:
             assert_allclose(greedy["finished"], 1 - 0.999**steps)
             assert_allclose(greedy, -(1 - 0.999**steps) / 0.001)
 
-    def test_it_agrees_with_evaluating_the_policy(self):
-        result = td.train(TRACK, td.Sarsa(td.Sweep([0.1, 0.5])), seeds=2, steps=3000)
-        expected = td.evaluate(TRACK, result.policy(alpha=0.5, seed=1), gamma=1).start_value
+    def test_a_time_limit_cuts_a_task_without_loops(self):
+        env = mdp_of(*((state, 0, state + 1, 1.0) for state in range(4)), (4, 0, None, 1.0))
+        greedy = td.train(env, td.QLearning(), steps=1, max_episode_steps=td.Sweep([1, 4, 5])).greedy_return()
+        assert (greedy.values.tolist(), greedy["finished"].values.tolist()) == ([[1], [4], [5]], [[0], [0], [1]])
+
+    @pytest.mark.parametrize(("env", "steps"), [(TRACK, 3000), (random_mdp(12, states=40), 50)], ids=["track", "loops"])
+    def test_it_agrees_with_evaluating_the_policy(self, env, steps):
+        result = td.train(env, td.Sarsa(td.Sweep([0.1, 0.5])), seeds=2, steps=steps)
+        expected = td.evaluate(env, result.policy(alpha=0.5, seed=1), gamma=1).start_value
         assert result.greedy_return().sel(alpha=0.5, seed=1).item() == pytest.approx(expected)
 
 

@@ -45,7 +45,10 @@ class Simulation:
         self._fresh = Variable(state, noise.full(True))  # at an episode's start, where nothing is committed yet
         self._on_policy = on_policy
 
-    def advance(self, clock: Clock, noise: Noise, values: Weights, gamma: Tensor) -> Transition:
+    def observation(self) -> Tensor:
+        return self._env.observation(map_state(Variable.get, self._parts))
+
+    def advance(self, clock: Clock, noise: Noise, values: Weights | None, gamma: Tensor) -> Transition:
         before = map_state(Variable.get, self._parts)
         obs, steps, episodes = self._env.observation(before), clock.steps.get(), clock.episodes.get()
 
@@ -53,8 +56,8 @@ class Simulation:
             if self._policy is None:
                 return noise.full(0)
             blank = noise.full(0.0)[:, None].expand(-1, self._env.n_actions)
-            seen = values.read_all(obs) if self._policy.reads_values else blank
-            return act(scheduled(self._policy, steps, episodes), obs, seen, noise)
+            seen = values.read_all(obs) if values and self._policy.reads_values else blank
+            return _act(scheduled(self._policy, steps, episodes), obs, seen, noise)
 
         if committed := self._committed:
             when(self._fresh.get(), lambda fresh: committed.set(choose(obs, steps, noise), fresh))
@@ -85,7 +88,7 @@ class Simulation:
             self._fresh.set(True, done)
 
 
-def act(policy: Policy, obs: Tensor, values: Tensor, noise: Noise) -> Tensor:
+def _act(policy: Policy, obs: Tensor, values: Tensor, noise: Noise) -> Tensor:
     """`policy.choose`, checked."""
     action = policy.choose(obs, values, noise.within("policy"))
     if not isinstance(action, Tensor) or action.shape != (len(noise),) or action.is_floating_point():

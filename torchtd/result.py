@@ -157,7 +157,9 @@ class Result:
 
         def best(learners: np.ndarray, obs: np.ndarray) -> np.ndarray:
             active = encode(self.settings.features, torch.from_numpy(obs), weights.shape[1])
-            return greedy(ordered_sum(weights[torch.from_numpy(learners)[:, None], active])).numpy()
+            rows = torch.from_numpy(learners)[..., None] * weights.shape[1] + active
+            values = weights.flatten(0, 1).index_select(0, rows.ravel()).view(-1, active.shape[1], self.n_actions)
+            return greedy(ordered_sum(values)).view(*rows.shape[:-1], -1).numpy()
 
         found = np.full((2, self.grid.size), np.nan)
         sound = np.flatnonzero(~self.summary_arrays["diverged"])

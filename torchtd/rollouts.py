@@ -1,84 +1,134 @@
 """td.rollout: recording episodes under a fixed policy."""
 
+import dataclasses
+import functools
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from torchtd.budget import STUCK_AFTER
-from torchtd.envs import Batch, Environment, FiniteMDP
-from torchtd.envs.base import check_env
+from torchtd.budget import STUCK_AFTER, Clock
+from torchtd.engines import ENGINES, make_engine
+from torchtd.envs import Environment, FiniteMDP
+from torchtd.envs.base import MAX_STEPS, check_env
 from torchtd.episodes import Episodes
-from torchtd.errors import NeverTerminates, SettingError
-from torchtd.experience import act
+from torchtd.errors import NeverTerminates, OutOfRange, SettingError
+from torchtd.experience import Simulation
+from torchtd.noise import Noise
 from torchtd.policies import Fixed, Policy, as_policy, check_fixed, sees_states, table_by_state
-from torchtd.settings import check_count, require_single
-from torchtd.state import free_bytes, readable
+from torchtd.settings import check_choice, check_count, require_single
+from torchtd.state import State, free_bytes, readable
+from torchtd.sweep import Grid, seed_axis
 
+CPU = torch.device("cpu")
+COLUMNS = ("obs", "action", "reward", "next_obs", "next_action", "terminated")
 MAX_EPISODES = 10**8
-LONG = 2_000  # steps, after which it is worth asking the model whether the episodes can end at all
+BUFFERED = 2**20  # steps over all episodes, between two collections
+LONG = 10_000  # steps, after which it is worth asking the model whether the episodes can end at all
 COPIES = 4  # of the recorded steps, while they are put in order
 
 
 @torch.no_grad()
 def rollout(
-    env: Environment, policy: Any = None, *, episodes: int = 1, seed: int = 0, max_episode_steps: int | None = None
+    env: Environment,
+    policy: Any = None,
+    *,
+    episodes: int = 1,
+    seed: int = 0,
+    max_episode_steps: int | None = None,
+    engine: str = "auto",
 ) -> Episodes:
     """Run episodes side by side and record them. Episode i is the first one of environment i under this seed."""
     check_env(env)
+    check_choice("engine", engine, ENGINES)
     policy = as_policy(policy)
     check_fixed(policy, env.n_actions, "td.rollout")
-    count = check_count("episodes", episodes, MAX_EPISODES)
-    batch = Batch(env, count, seed=seed, max_episode_steps=max_episode_steps, dtype=torch.float64)
-    by_state = _acts_on_states(env, policy)
-    unlimited = max_episode_steps is None and env.max_episode_steps is None
+    for part in filter(None, (env, policy)):
+        require_single(part, "td.rollout")
+    count, seed = check_count("episodes", episodes, MAX_EPISODES), check_count("seed", seed, 2**63 - 1, low=0)
+    limit = env.max_episode_steps if max_episode_steps is None else max_episode_steps
+    limit = None if limit is None else check_count("max_episode_steps", limit, MAX_STEPS)
+    mdp = env.model() if isinstance(policy, Fixed) and len(policy.probabilities) != env.n_observations else None
+    by_state = mdp if mdp and policy and sees_states(policy, mdp) else None
+    task = dataclasses.replace(by_state, observations=None) if by_state else env
+    if isinstance(policy, Fixed):
+        policy.table(task.n_observations, task.n_actions)
 
-    def choose(state: Tensor, obs: Tensor) -> Tensor:
-        if policy is None:
-            return batch.noise.full(0)
-        return act(policy, state if by_state else obs, torch.zeros(len(obs), env.n_actions), batch.noise)
-
-    steps: list[list[np.ndarray]] = []
-    number, room = torch.arange(count), free_bytes(torch.device("cpu")) // COPIES
-    obs = batch.obs
-    action = choose(batch.state, obs)
-    while len(number):
-        next_obs, reward, terminated, truncated = batch.step(action)
-        next_action = choose(batch.final_state, next_obs)
-        steps.append([column.numpy() for column in (number, obs, action, reward, next_obs, next_action, terminated)])
-        going = ~(terminated | truncated)
-        number, obs, action = number[going], next_obs[going], next_action[going]
-        if len(number) < len(going):
-            batch.keep(going)
-        if (room := room - sum(column.nbytes for column in steps[-1])) < 0:
-            free = readable(free_bytes(torch.device("cpu")))
-            raise SettingError(f"episodes={count:,} will not fit in {free} of memory: use fewer, or max_episode_steps")
-        if unlimited and len(number) and len(steps) in (LONG, STUCK_AFTER):
-            _check_ending(env, policy, len(steps))
-    return _in_order(env, steps)
+    width = min(max(BUFFERED // count, 16), LONG)
+    recording = functools.partial(_Recording, task, policy, seed, limit, width)
+    stepper = make_engine(engine, lambda lanes, envs: recording(lanes), count, 1, CPU)
+    batch, room = recording(count), free_bytes(CPU) // COPIES
+    parts: list[list[np.ndarray]] = []
+    while batch.going.any():
+        taken = len(parts) * width
+        if limit is None and taken >= STUCK_AFTER:
+            raise NeverTerminates(f"an episode has not ended after {taken:,} steps: set max_episode_steps")
+        if limit is None and len(parts) == LONG // width and _can_get_stuck(task, policy):
+            raise NeverTerminates("the policy never terminates on some episodes: set max_episode_steps")
+        stepper.run(batch, lambda: None)
+        parts.append(batch.collect())
+        if (room := room - sum(column.nbytes for column in parts[-1])) < 0:
+            raise SettingError(
+                f"episodes={count:,} will not fit in {readable(free_bytes(CPU))} of memory: "
+                "use fewer, or max_episode_steps"
+            )
+    return _in_order(env, parts, by_state.observations if by_state else None)
 
 
-def _acts_on_states(env: Environment, policy: Policy | None) -> bool:
-    if policy is not None:
-        require_single(policy, "td.rollout")
-    if not isinstance(policy, Fixed):
+class _Recording:
+    """Each lane plays one episode, and writes its steps into buffers until they are full."""
+
+    def __init__(
+        self, env: Environment, policy: Policy | None, seed: int, limit: int | None, width: int, lanes: int
+    ) -> None:
+        self.state = state = State(lanes, 1, torch.float64, CPU)
+        grid, numbers = Grid([seed_axis(1)]), np.zeros(lanes, np.int64)
+        env, policy = grid.bind(env, numbers, state), policy and grid.bind(policy, numbers, state)
+        self._noise = Noise(state.adopt(Noise.from_seed(seed, lanes).counter), state.dtype)
+        limits = None if limit is None else state.constant(limit, torch.int64)
+        self._simulation, self._clock = Simulation(state, env, policy, limits, True, self._noise), Clock(state)
+        self._width, self._filled = state.constant(width, torch.int64), state.zeros(dtype=torch.int64)
+        self.going, self.running = state.constant(True, torch.bool), state.constant(True, torch.bool)
+        obs = self._simulation.observation()
+        self._shapes = [obs.shape[1:] if "obs" in name else () for name in COLUMNS]
+        dtypes = [obs.dtype, torch.int64, state.dtype, obs.dtype, torch.int64, torch.bool]
+        self._buffers = [  # one for each element of each column
+            [state.zeros(width, dtype=dtype, open_ended=True) for _ in np.ndindex(*shape)]
+            for shape, dtype in zip(self._shapes, dtypes, strict=True)
+        ]
+
+    def step(self) -> None:
+        active = self.state.active = self.running.clone()
+        noise = self._noise.after(self._clock.steps.get())
+        t = self._simulation.advance(self._clock, noise, None, noise.full(1.0))
+        place = torch.minimum(self._filled, self._width - 1)[:, None]
+        for name, buffers in zip(COLUMNS, self._buffers, strict=True):
+            for buffer, element in zip(buffers, getattr(t, name).reshape(len(active), -1).unbind(1), strict=True):
+                buffer.scatter_(1, place, torch.where(active[:, None], element[:, None], buffer.gather(1, place)))
+        self._clock.tick()
+        self._filled += active
+        self.going &= ~(active & t.done)
+        self.running.copy_(self.going & (self._filled < self._width))
+
+    def collect(self) -> list[np.ndarray]:
+        """Empty the buffers. Return the episode of each step, and then COLUMNS."""
+        lanes = self._filled.nonzero()[:, 0]
+        row, place = (torch.arange(int(self._filled.max())) < self._filled[lanes, None]).nonzero().T
+        episode = lanes[row]
+
+        def column(buffers: list[Tensor], shape: tuple[int, ...]) -> np.ndarray:
+            return torch.stack([buffer[episode, place] for buffer in buffers], 1).view(-1, *shape).numpy()
+
+        self._filled.zero_()
+        self.running.copy_(self.going)
+        return [episode.numpy(), *map(column, self._buffers, self._shapes)]
+
+
+def _can_get_stuck(env: Environment, policy: Policy | None) -> bool:
+    mdp: FiniteMDP | None = env.model()
+    if mdp is None or (policy and type(policy).table is Policy.table):
         return False
-    if len(policy.probabilities) != env.n_observations and (mdp := env.model()) and sees_states(policy, mdp):
-        return True
-    policy.table(env.n_observations, env.n_actions)
-    return False
-
-
-def _check_ending(env: Environment, policy: Policy | None, steps: int) -> None:
-    if steps >= STUCK_AFTER:
-        raise NeverTerminates(f"an episode has not ended after {steps:,} steps: set max_episode_steps")
-    mdp = env.model()
-    if mdp and (policy is None or type(policy).table is not Policy.table) and _can_get_stuck(mdp, policy):
-        raise NeverTerminates("the policy never terminates on some episodes: set max_episode_steps")
-
-
-def _can_get_stuck(mdp: FiniteMDP, policy: Policy | None) -> bool:
     from torchtd.exact import graphs, model
 
     chain = model.Model.of(mdp)
@@ -86,18 +136,20 @@ def _can_get_stuck(mdp: FiniteMDP, policy: Policy | None) -> bool:
     return bool(graphs.can_reach(chain.moves, graphs.closed_loops(chain) >= 0)[chain.start > 0].any())
 
 
-def _in_order(env: Environment, steps: list[list[np.ndarray]]) -> Episodes:
-    number, *columns = (np.concatenate(column) for column in zip(*steps, strict=True))
-    order, lengths = np.argsort(number, kind="stable"), np.bincount(number)
+def _in_order(env: Environment, parts: list[list[np.ndarray]], seen: np.ndarray | None) -> Episodes:
+    episode, *columns = (np.concatenate(column) for column in zip(*parts, strict=True))
+    order, lengths = np.argsort(episode, kind="stable"), np.bincount(episode)
     obs, action, reward, next_obs, next_action, terminated = (column[order] for column in columns)
     tabular = env.n_observations is not None and obs.ndim == 1 and obs.dtype.kind in "iu"
-    if tabular and not 0 <= min(obs.min(), next_obs.min()) <= max(obs.max(), next_obs.max()) < env.n_observations:
-        raise SettingError(f"an observation of the env is outside 0..{env.n_observations - 1}")
+    if tabular:
+        obs, next_obs = (column.astype(np.int64) if seen is None else seen[column] for column in (obs, next_obs))
+        if not 0 <= min(obs.min(), next_obs.min()) <= max(obs.max(), next_obs.max()) < env.n_observations:
+            raise OutOfRange(f"an observation of the env is outside 0..{env.n_observations - 1}")
     return Episodes(
-        state=obs.astype(np.int64) if tabular else obs,
+        state=obs,
         action=action if env.n_actions else None,
         reward=reward,
-        next_state=next_obs.astype(np.int64) if tabular else next_obs,
+        next_state=next_obs,
         next_action=next_action if env.n_actions else None,
         terminated=terminated,
         lengths=lengths,

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from torchtd.devices import check_device, check_dtype
-from torchtd.envs.base import MAX_STEPS, Environment, check_env, map_state, move, select_state, start
+from torchtd.envs.base import MAX_STEPS, Environment, check_env, move, select_state, start
 from torchtd.noise import Noise
 from torchtd.primitives import in_range
 from torchtd.settings import check_count, replace_settings, require_single
@@ -30,11 +30,11 @@ class Batch:
         device, dtype = check_device(device), check_dtype(dtype)
         limit = env.max_episode_steps if max_episode_steps is None else max_episode_steps
         self._limit = MAX_STEPS if limit is None else check_count("max_episode_steps", limit, MAX_STEPS)
-        self._unbound = on_device(env, dtype, device)
         self.noise = Noise.from_seed(seed, size, dtype, device)
-        self._bind()
+        self._env = replace_settings(
+            on_device(env, dtype, device), lambda _, value, real: self.noise.full(float(value))
+        )
         self.state = start(self._env, self.noise)
-        self.final_state = self.state  # where the last step led, before any reset
         self._age = self.noise.full(0)
 
     @property
@@ -53,16 +53,6 @@ class Batch:
         self.noise, self._age = self.noise.after(), self._age + 1
         truncated = (self._age >= self._limit) & ~terminated
         done = terminated | truncated
-        self.final_state = after
-        self.state = select_state(done, start(self._env, self.noise), after) if done.any() else after
+        self.state = select_state(done, start(self._env, self.noise), after)
         self._age = torch.where(done, 0, self._age)
         return self._env.observation(after), reward, terminated, truncated
-
-    def keep(self, mask: Tensor) -> None:
-        """Drop the environments outside `mask`. The others go on as they would have."""
-        self.state, self._age = map_state(lambda part: part[mask], self.state), self._age[mask]
-        self.noise = Noise(self.noise.counter[mask], self.noise.dtype)
-        self._bind()
-
-    def _bind(self) -> None:
-        self._env = replace_settings(self._unbound, lambda path, value, real: self.noise.full(float(value)))

@@ -53,6 +53,20 @@ def surest_way(model: Model, goals: np.ndarray) -> tuple[np.ndarray, np.ndarray]
     return inside, np.where(safe, progress + 2 * goals, -1).argmax(1)
 
 
+def layers_without_loops(model: Model, most: int) -> list[np.ndarray] | None:
+    """The states in layers, each leading only to earlier ones; None if that takes more than `most`, or cannot be."""
+    before = sparse.csr_array(model.under(np.ones((model.states, model.actions))).moves.T)
+    waiting = np.bincount(before.indices, minlength=model.states)  # successors that are in no layer yet
+    layers: list[np.ndarray] = []
+    layer = np.flatnonzero(waiting == 0)
+    while len(layer) and len(layers) < most:
+        layers.append(layer)
+        earlier, counts = np.unique(before[layer].indices, return_counts=True)
+        waiting[earlier] -= counts
+        layer = earlier[waiting[earlier] == 0]
+    return layers if sum(map(len, layers)) == model.states else None
+
+
 def _graph(moves: sparse.sparray) -> sparse.csr_array:
     moves = sparse.csr_array(moves)
     return sparse.csr_array((moves.data, moves.indices.astype(np.int32), moves.indptr.astype(np.int32)), moves.shape)
