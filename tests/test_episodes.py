@@ -40,8 +40,9 @@ def test_other_layouts_give_the_same_episodes(frame):
     assert arrays(td.Episodes.from_frame(frame)) == arrays(td.Episodes.from_frame(CLEAN))
 
 
-def test_a_cut_episode_may_end_in_a_new_state():
-    episodes = td.Episodes.from_frame(CLEAN.assign(next_state=[None, None, 7, None], terminated=[0, 0, 0, 1]))
+@pytest.mark.parametrize("flags", [{"terminated": [0, 0, 0, 1]}, {"truncated": [0, 0, 1, 0]}], ids=str)
+def test_a_cut_episode_may_end_in_a_new_state(flags):
+    episodes = td.Episodes.from_frame(CLEAN.assign(next_state=[None, None, 7, None], **flags))
     assert (episodes.states, episodes.next_state.tolist()) == ([4, 7, 10, 30], [0, 3, 1, 2])
     assert episodes.truncated.tolist() == [False, False, True, False]
 
@@ -61,6 +62,7 @@ def test_a_cut_episode_may_end_in_a_new_state():
         (CLEAN.assign(terminated=False), "row 2: .*next_state is missing"),
         (CLEAN.assign(next_state=[4, 4, None, None]), "row 1: next_state is"),
         (CLEAN.assign(prob=[1, 0, 1, 1]), "row 1: prob"),
+        (CLEAN.assign(state=[[1]] * 4), "state must hold numbers"),
         ([1, 2], "DataFrame"),
     ],
 )

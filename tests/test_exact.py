@@ -3,10 +3,13 @@ import itertools
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
+from scipy import sparse
+from scipy.sparse import linalg
 
 import torchtd as td
 from tests.oracles import dense_model
 from tests.tasks import mdp_of, random_mdp
+from torchtd.exact.linear import bellman_solver
 
 
 @pytest.mark.parametrize("gamma", [0.0, 0.9, 1.0])
@@ -55,6 +58,15 @@ def test_a_large_task_that_mixes_fast():
     assert_allclose((reward + 0.95 * v[after]).mean(2).max(1), v, atol=1e-9)
 
 
+def test_a_fast_mixing_chain_is_not_factored_at_any_scale(monkeypatch):
+    monkeypatch.setattr(linalg, "splu", None)
+    rng, n = np.random.default_rng(0), 5000
+    moves = sparse.csr_array((np.full(20 * n, 0.95 / 20), (np.arange(20 * n) // 20, rng.integers(n, size=20 * n))))
+    for scale in 1, 1e-18, 0:
+        values = scale * rng.normal(size=n)
+        assert_allclose(bellman_solver(moves)(values - moves @ values), values, atol=1e-11 * scale)
+
+
 def test_a_policy_that_never_terminates_is_named():
     env = mdp_of((0, 0, 0, -1), (0, 1, None, -5))
     with pytest.raises(td.NeverTerminates, match=r"policy never terminates .* state 0"):
@@ -84,3 +96,9 @@ def test_an_absorbing_state_without_reward_is_an_end():
 def test_training_on_an_endless_task_says_why_it_has_no_rms():
     with pytest.warns(td.TorchTDWarning, match="no 'rms' curve"):
         assert "rms" not in td.train(mdp_of((0, None, 0, 1)), td.TD(), steps=5).curves
+
+
+def test_tied_actions_do_not_trap_the_optimal_policy():
+    env = mdp_of((0, 0, 0, 0), (0, 1, 1, -1), (1, 0, 0, 0), (1, 1, 0, 1))
+    solution = td.solve(env)
+    assert solution.v.tolist() == td.evaluate(env, solution.policy).v.tolist() == [0, 1]

@@ -1,6 +1,7 @@
 """A user's own environment and rule."""
 
 import dataclasses
+import random
 from typing import NamedTuple
 
 import numpy as np
@@ -112,7 +113,11 @@ COUNTER = torch.zeros(1, dtype=torch.int64)
     [
         (lambda s, noise: torch.randint(5, s.shape), "randint.*global generator"),
         (lambda s, noise: torch.stack([s, s + 1], 1).sort(1).values[:, 1] % 5, "no lowering for aten.sort"),
-        (lambda s, noise: s if s.max() > 2 else s + 1, "aten.max.*depends on another"),
+        (lambda s, noise: s if (s > 2).all() else s + 1, "aten.all.*depends on another"),
+        (lambda s, noise: s if s[0] > 2 else s * 0, "Python condition"),
+        (lambda s, noise: s + torch.tensor([x == 9 for x in s]), "list of tensors"),
+        (lambda s, noise: s + (random.random() < 0), "Python's or NumPy's generator"),
+        (lambda s, noise: s + (np.random.rand() < 0), "Python's or NumPy's generator"),
         (lambda s, noise: (s + s.float().mean(0).long()) % 5, "aten.mean.*depends on another"),
         (lambda s, noise: (s + torch.arange(len(s))) % 5, "place in the batch"),
         (lambda s, noise: torch.tensor([(x + 1) % 5 for x in s.tolist()]), "tolist"),
@@ -144,3 +149,95 @@ def test_an_observation_out_of_range_is_an_error(jump, seeds, engine):
 def test_a_wrong_state_is_named(after, cause, engine):
     with pytest.raises(td.SettingError, match=cause):
         td.train(walk_with(after), td.TD(), steps=5, engine=engine)
+
+
+class Counting(td.Environment):
+    n_observations, calls = 1, 0
+
+    def reset(self, noise):
+        return noise.full(0)
+
+    def step(self, state, action, noise):
+        self.calls += 1
+        return state, float(self.calls > 100), True
+
+
+@dataclasses.dataclass(frozen=True)
+class OwnGenerator(Counting):
+    rng: np.random.Generator = dataclasses.field(default_factory=np.random.default_rng)
+
+    def step(self, state, action, noise):
+        return state, float(self.rng.random() < 1e-9), True
+
+
+@pytest.mark.parametrize("env", [Counting(), OwnGenerator()], ids=["counter", "generator"])
+def test_python_state_is_not_frozen_into_a_kernel(env):
+    with pytest.warns(td.TorchTDWarning, match="changes Python state") as caught:
+        assert td.train(env, td.TD(), steps=3).engine == "tensor"
+    assert caught[0].filename == __file__
+
+
+def test_arguments_may_be_changed_in_place(engine):
+    @dataclasses.dataclass(frozen=True)
+    class Careless(SlipperyGrid):
+        def step(self, position, action, noise):
+            outcome = super().step(position, action, noise)
+            action.zero_(), position.zero_()
+            return outcome
+
+        def observation(self, position):
+            position[:, 0] *= self.size
+            return position.sum(1)
+
+    @dataclasses.dataclass(frozen=True)
+    class Scribbling(td.Sarsa):
+        def update(self, t, values, trace):
+            super().update(t, values, trace)
+            for tensor in t.reward, t.terminated, t.obs, t.action, t.next_action, t.next_obs:
+                tensor.zero_()
+
+    clean = td.train(SlipperyGrid(3), td.Sarsa(), seeds=4, steps=100)
+    result = td.train(Careless(3), Scribbling(), seeds=4, steps=100, engine=engine)
+    assert torch.equal(result.values, clean.values)
+    assert result.curves.equals(clean.curves)
+
+
+def test_a_setting_changed_in_place_is_an_error(engine):
+    @dataclasses.dataclass(frozen=True)
+    class Doubling(td.Rule):
+        def update(self, t, values):
+            step = self.alpha
+            step *= 2
+
+    with pytest.raises(td.SettingError, match="alpha was changed in place"):
+        td.train(td.envs.RandomWalk(), Doubling(), steps=5, engine=engine)
+
+
+def test_a_changed_task_does_not_inherit_the_model():
+    class Richer(td.envs.RandomWalk):
+        def step(self, state, action, noise):
+            after, reward, ended = super().step(state, action, noise)
+            return after, 10 * reward, ended
+
+    assert "rms" not in td.train(Richer(), td.TD(), steps=5).curves
+    with pytest.raises(td.SettingError, match="no model"):
+        td.evaluate(Richer())
+
+
+@pytest.mark.parametrize("states", [5, 40])
+def test_an_entry_out_of_range_is_an_error(states, engine):
+    @dataclasses.dataclass(frozen=True)
+    class Stray(td.Rule):
+        def memory(self, new):
+            return {"entries": new.entries(1)}
+
+        def update(self, t, values, entries):
+            entries.visit(t.obs + states, lambda count: [count + 1])
+
+    with pytest.raises(OutOfRange, match="an entry"):
+        td.train(td.envs.RandomWalk(states), Stray(), steps=5, engine=engine)
+
+
+def test_inference_mode_keeps_the_fused_engine():
+    with torch.inference_mode():
+        assert td.train(td.envs.RandomWalk(), td.TD(), steps=5).engine == "fused"

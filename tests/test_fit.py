@@ -120,3 +120,35 @@ def test_sarsa_needs_the_next_action_of_a_cut_episode():
     with pytest.raises(td.SettingError, match="next_action"):
         td.fit(episodes, td.Sarsa())
     assert td.fit(episodes, td.QLearning(1), init=3).values.tolist() == [[[4], [3]]]
+
+
+@pytest.mark.parametrize("wait", ["a wait", "z wait"])
+def test_batch_q_learning_leaves_a_free_loop_at_its_first_value(wait):
+    episodes = logged((0, "A", wait, 0), (0, "A", "go", -1), columns=("episode", "state", "action", "reward"))
+    result = td.fit(episodes, td.QLearning(), update="batch")
+    assert dict(zip(result.actions, result.values[0, 0].tolist(), strict=True)) == {wait: 0, "go": -1}
+
+
+@pytest.mark.parametrize(
+    ("rows", "lam"),
+    [
+        ([(0, 0, -1, 0, 1, 0, 0), (0, 1, -1, 1, 0, 0, 0), (1, 0, 1, 0, 1, 0, 0), (0, 1, -1, 0, 0, 1, 0)], 0.9),
+        (
+            [
+                *[(1, 1, -1, 0, 1, 0, 0), (0, 1, 0.37, 1, 0, 0, 0), (1, 0, 0, 1, 1, 0, 0), (1, 1, 0.37, 0, 0, 1, 0)],
+                *[(0, 1, 0, 0, 0, 0, 1), (0, 1, 1, 2, 0, 0, 0), (2, 0, 1, 2, 0, 0, 0), (2, 0, 0.37, 1, 0, 0, 1)],
+            ],
+            0.5,
+        ),
+    ],
+)
+def test_batch_watkins_ends_where_repeated_presentation_does(rows, lam):
+    steps = [oracles.Step(*row[:5], bool(row[5]), bool(row[6])) for row in rows]
+    values = np.full((3, 2), 0.5)
+    for _ in range(4000):
+        values += oracles.lambda_rule("q", values, steps, 0.02, 1, lam, update="batch", allowed=logged_actions(steps))
+    result = td.fit(episodes_of(steps, 3, 2), td.QLearning(lam=lam), update="batch", init=0.5, dtype=torch.float64)
+    found = result.values[0].numpy()
+    assert_allclose(found, values, atol=0.05)  # the second log has a line of fixed points, and the step size picks one
+    change = oracles.lambda_rule("q", found, steps, 1, 1, lam, update="batch", allowed=logged_actions(steps))
+    assert_allclose(change, 0, atol=1e-10)

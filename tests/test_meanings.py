@@ -99,6 +99,7 @@ class TestEnginesAgree:
         rule = pick(
             td.QLearning(alpha, lam=0.8), td.Sarsa(alpha, lam=1, trace="replacing"), td.MonteCarlo(pick(alpha, None))
         )
+        rule = pick(rule, td.Sarsa(alpha))
         env = random_mdp(seed, states=pick(4, 50), gamma=pick(0.9, 1.0))
         options = {
             "seeds": pick(1, 5, 18),
@@ -224,6 +225,21 @@ class TestSharedWeights:
         env = mdp_of((0, None, 1, 1.0), (1, None, None, 2.0))
         one, many = (td.train(env, rule, envs=envs, steps=8, update=update, engine=engine) for envs in (1, 32))
         assert_allclose(many.values, one.values, rtol=1e-6)
+
+    @pytest.mark.parametrize("lam", [0, td.Sweep([0, 0.9])], ids=["one step", "traces"])
+    def test_episode_updates_are_averaged_over_the_environments_that_touched_an_entry(self, lam, engine):
+        env, options = td.envs.RandomWalk(7), {"envs": 40, "update": "episode", "steps": 50}
+        values, pending, touched = np.zeros(7), np.zeros((40, 7)), np.zeros((40, 7))
+        for steps in spied(env, td.TD(0.1), **options)[1]:
+            for number, step in enumerate(steps):
+                following = 0 if step.terminated else values[step.next_state]
+                pending[number, step.state] += 0.1 * (step.reward + following - values[step.state])
+                touched[number, step.state] = 1  # also where the increment is zero
+            ended = np.array([step.terminated for step in steps])
+            values += pending[ended].sum(0) / np.maximum(1, touched[ended].sum(0))
+            pending[ended] = touched[ended] = 0
+        result = td.train(env, td.TD(0.1, lam=lam), dtype=torch.float64, engine=engine, **options)
+        assert_allclose(result.values.view(-1, 7)[0], values, atol=1e-12)
 
     def test_a_sample_average_counts_every_visit(self):
         env = td.envs.RandomWalk(5)

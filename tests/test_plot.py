@@ -1,5 +1,6 @@
 import numpy as np
 import pytest
+import torch
 import xarray
 from matplotlib.figure import Figure
 from numpy.testing import assert_allclose
@@ -61,3 +62,11 @@ def test_the_racetrack_pictures(ax):
     panels = td.plot.episodes(env, episodes, figure=Figure()).axes
     assert [len(panel.lines[0].get_ydata()) for panel in panels] == episodes.lengths.tolist()
     assert {panel.lines[0].get_ydata()[0] for panel in panels} == {64}
+
+
+def test_an_exploding_error_does_not_flatten_the_others():
+    result = td.train(td.envs.RandomWalk(19), td.TD(td.Sweep([0.1, 0.5, 3])), seeds=3, episodes=20, dtype=torch.float64)
+    for draw in td.plot.curves, td.plot.error:
+        ax = draw(result, ax=Figure().add_subplot())
+        assert 0.5 < ax.get_ylim()[1] < 2
+        assert "off the scale" in ax.get_title("right")

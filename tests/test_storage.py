@@ -1,6 +1,7 @@
 import dataclasses
 import json
 
+import pandas as pd
 import pytest
 import torch
 import xarray
@@ -89,3 +90,10 @@ def test_a_loaded_result_does_not_depend_on_its_files(tmp_path):
     with file.open("r+b") as stream:
         stream.write(b"\xff" * file.stat().st_size)
     assert torch.equal(loaded.values, result.values)
+
+
+def test_labels_that_json_cannot_hold(tmp_path):
+    days = pd.date_range("2020-01-01", periods=2)
+    frame = pd.DataFrame({"dataset": [(1, 2)] * 2, "episode": 0, "state": days, "reward": [1, 2]})
+    td.fit(td.Episodes.from_frame(frame), td.MonteCarlo(), out=tmp_path)
+    assert td.load(tmp_path).predict(days).tolist() == [[3, 2]]

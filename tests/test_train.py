@@ -143,3 +143,12 @@ def test_one_learner_that_is_too_big_is_named():
 
     with pytest.raises(td.SettingError, match=r"one learner .* 40,000\.0 GB of memory"):
         td.train(Vast(), td.QLearning(), steps=1)
+
+
+def test_a_learner_is_found_by_the_number_that_the_user_would_type():
+    result = td.train(random_mdp(0), td.QLearning(td.Sweep(np.linspace(0.1, 0.5, 5))), steps=99)
+    assert torch.equal(
+        result.policy(alpha=0.3).probabilities, td.EpsilonGreedy(0).fixed(result.values[2, 0]).probabilities
+    )
+    with pytest.raises(td.SettingError, match=r"alpha=0\.31 was not run"):
+        result.policy(alpha=0.31)

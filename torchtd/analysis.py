@@ -6,7 +6,7 @@ import numpy as np
 
 from torchtd.errors import SettingError
 from torchtd.result import Result
-from torchtd.settings import check_choice
+from torchtd.settings import check_choice, check_kind
 
 if TYPE_CHECKING:
     import pandas
@@ -20,6 +20,7 @@ def failed(result: Result) -> "xarray.DataArray":
 
 def curve(result: Result, metric: str | None = None) -> "xarray.DataArray":
     """One recorded curve. The default is "rms" where it was recorded, and otherwise the first."""
+    check_kind("result", result, Result, "what td.train returns")
     names = [name for name, array in result.curve_arrays.items() if array.ndim == 2]
     if not names:
         raise SettingError("this run recorded no curve with one number a bin")

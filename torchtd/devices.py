@@ -1,10 +1,14 @@
-"""Checks on the device and the dtype that a user asks for."""
+"""The device, the dtype and the modes of torch that a run uses."""
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, ParamSpec, TypeVar
 
 import torch
 
 from torchtd.errors import SettingError
+
+P = ParamSpec("P")
+R = TypeVar("R")
 
 
 def check_device(name: Any) -> torch.device:
@@ -29,3 +33,8 @@ def check_dtype(dtype: Any) -> torch.dtype:
     if dtype not in (torch.float32, torch.float64):
         raise SettingError(f"dtype must be torch.float32 or torch.float64, got {dtype!r}")
     return dtype
+
+
+def plain_tensors(function: Callable[P, R]) -> Callable[P, R]:
+    """Run without autograd, and outside any inference mode of the caller's, whose tensors cannot be checked for changes."""
+    return torch.inference_mode(False)(torch.no_grad()(function))

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from torchtd.primitives import EntryUpdate, Lists, any_nonzero
+from torchtd.primitives import EntryUpdate, Lists, any_nonzero, in_range
 from torchtd.state import State
 
 DENSE_LIMIT = 32  # up to this many entries, updating them all costs less than keeping a list
@@ -43,6 +43,7 @@ class DenseEntries(Entries):
         self._columns = [state.zeros(size, dtype=state.dtype) for _ in range(columns)]
 
     def visit(self, index: Tensor, update: Callable[..., Sequence[Tensor]]) -> None:
+        index = in_range(index, self._index.shape[1], "an entry")
         self._assign((self._index == index[:, None]) & self._lanes()[:, None], update(*self._columns))
 
     def each(self, update: EntryUpdate, where: Tensor | None = None) -> None:
@@ -66,7 +67,7 @@ class SparseEntries(Entries):
 
     def visit(self, index: Tensor, update: Callable[..., Sequence[Tensor]]) -> None:
         lanes = self._lanes()
-        place = self._lists.find(index, lanes)[:, None]
+        place = self._lists.find(in_range(index, self._lists.size, "an entry"), lanes)[:, None]
         before = [column.gather(1, place) for column in self._lists.columns]
         for column, new, old in zip(self._lists.columns, update(*before), before, strict=True):
             column.scatter_(1, place, torch.where(lanes[:, None], new, old))

@@ -1,5 +1,10 @@
 """The errors that a user can cause. The command line prints them as one line."""
 
+import itertools
+import sys
+import traceback
+import warnings
+
 
 class TorchTDError(Exception):
     """Base of every error that torchtd raises on purpose."""
@@ -31,3 +36,10 @@ class CannotFuse(TorchTDError):
 
 class TorchTDWarning(UserWarning):
     """Something that the user should know, where the result is still right."""
+
+
+def warn(message: str) -> None:
+    """Warn at the line of the user's own code."""
+    modules = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(sys._getframe()))
+    ours = list(itertools.takewhile(lambda module: module.startswith(("torchtd.", "torch.")), modules))
+    warnings.warn(message, TorchTDWarning, stacklevel=1 + len(ours))

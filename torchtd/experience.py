@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from torchtd.budget import Clock
-from torchtd.envs.base import Environment, map_state, move, start
+from torchtd.envs.base import Environment, map_state, move, observe, start
 from torchtd.errors import SettingError
 from torchtd.noise import Noise
 from torchtd.policies import Policy
@@ -46,11 +46,11 @@ class Simulation:
         self._on_policy = on_policy
 
     def observation(self) -> Tensor:
-        return self._env.observation(map_state(Variable.get, self._parts))
+        return observe(self._env, map_state(Variable.get, self._parts))
 
     def advance(self, clock: Clock, noise: Noise, values: Weights | None, gamma: Tensor) -> Transition:
         before = map_state(Variable.get, self._parts)
-        obs, steps, episodes = self._env.observation(before), clock.steps.get(), clock.episodes.get()
+        obs, steps, episodes = observe(self._env, before), clock.steps.get(), clock.episodes.get()
 
         def choose(obs: Tensor, steps: Tensor, noise: Noise) -> Tensor:
             if self._policy is None:
@@ -63,7 +63,7 @@ class Simulation:
             when(self._fresh.get(), lambda fresh: committed.set(choose(obs, steps, noise), fresh))
         action = committed.get() if committed else choose(obs, steps, noise)
         after, reward, terminated = move(self._env, before, action, noise)
-        next_obs = self._env.observation(after)
+        next_obs = observe(self._env, after)
         next_action = choose(next_obs, steps + 1, noise.after()) if self._on_policy else None
         if committed and next_action is not None:
             committed.set(next_action)
@@ -90,7 +90,7 @@ class Simulation:
 
 def _act(policy: Policy, obs: Tensor, values: Tensor, noise: Noise) -> Tensor:
     """`policy.choose`, checked."""
-    action = policy.choose(obs, values, noise.within("policy"))
+    action = policy.choose(obs.clone(), values.clone(), noise.within("policy"))
     if not isinstance(action, Tensor) or action.shape != (len(noise),) or action.is_floating_point():
         raise SettingError(f"{type(policy).__name__}.choose must return one whole number for each environment")
     return action.long()

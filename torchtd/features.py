@@ -43,7 +43,7 @@ class Table(Features):
 def encode(features: Features, obs: Tensor, count: int) -> Tensor:
     """The active features, checked, so that a bad observation is an error and never a stray write."""
     what = "an observation of the env" if isinstance(features, Table) else "an active feature"
-    return in_range(features.active(obs).long(), count, what)
+    return in_range(features.active(obs.clone()).long(), count, what)
 
 
 def values_at(features: Features, weights: Tensor, obs: Tensor) -> Tensor:

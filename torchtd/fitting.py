@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from torchtd import storage
-from torchtd.devices import check_device, check_dtype
+from torchtd.devices import check_device, check_dtype, plain_tensors
 from torchtd.engines import ENGINES
 from torchtd.episodes import UNKNOWN, Episodes
 from torchtd.errors import SettingError
@@ -28,6 +28,7 @@ from torchtd.state import State
 from torchtd.sweep import Axis, Grid, on_device
 
 
+@plain_tensors
 def fit(
     episodes: Episodes,
     rule: Rule,

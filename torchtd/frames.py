@@ -10,7 +10,7 @@ from torchtd.episodes import UNKNOWN
 from torchtd.errors import SettingError
 
 REQUIRED = ("episode", "state", "reward")
-OPTIONAL = ("action", "dataset", "t", "prob", "terminated", "next_state", "next_action")
+OPTIONAL = ("action", "dataset", "t", "prob", "terminated", "truncated", "next_state", "next_action")
 FLAGS = {"true": 1, "false": 0, "1": 1, "0": 0, "1.0": 1, "0.0": 0}
 
 
@@ -21,7 +21,8 @@ def read_frame(frame: pd.DataFrame) -> dict[str, Any]:
     frame, lengths, dataset, datasets = _in_order(frame)
     last = np.zeros(len(frame), bool)
     last[np.cumsum(lengths) - 1] = True
-    terminated = _terminated(frame, last)
+    ended, truncated = (_flags(frame, name, last) for name in ("terminated", "truncated"))
+    terminated = last & np.where(ended == UNKNOWN, truncated != 1, ended == 1)
     cut = last & ~terminated
     state, next_state, states = _numbered(frame, "state", last, cut)
     _refuse(frame, cut & (next_state == UNKNOWN), lambda row: "the episode is cut short, but next_state is missing")
@@ -61,6 +62,9 @@ def _known_columns(frame: pd.DataFrame) -> pd.DataFrame:
     for name in names[known & names.duplicated()]:
         raise SettingError(f"the episodes have more than one {name!r} column")
     frame = frame.loc[:, known].set_axis(names[known], axis=1).dropna(how="all")
+    for name in frame.columns[frame.dtypes == np.dtype(object)]:
+        if not frame.empty and not pd.api.types.is_hashable(cell := frame[name].iloc[0]):
+            raise SettingError(f"{name} must hold numbers, text or tuples, got a {type(cell).__name__}")
     if frame.empty:
         raise SettingError("the episodes have no rows")
     return frame
@@ -71,7 +75,10 @@ def _in_order(frame: pd.DataFrame) -> tuple[pd.DataFrame, np.ndarray, np.ndarray
     dataset, datasets = np.zeros(len(frame), np.int64), None
     if "dataset" in frame:
         dataset, labels = pd.factorize(frame["dataset"], sort=True)
-        datasets = labels.tolist()
+        plain = pd.api.types.infer_dtype(labels.tolist()) in ("integer", "floating", "string", "boolean")
+        datasets = (
+            labels.tolist() if plain else [str(label) for label in labels]
+        )  # they become an axis of a netCDF file
     episode = pd.factorize(pd.factorize(frame["episode"])[0] * (dataset.max() + 1) + dataset)[0]
     time = []
     if "t" in frame:
@@ -92,14 +99,15 @@ def _numbers(frame: pd.DataFrame, name: str) -> np.ndarray:
     return values
 
 
-def _terminated(frame: pd.DataFrame, last: np.ndarray) -> np.ndarray:
-    if "terminated" not in frame:
-        return last
-    codes, words = pd.factorize(frame["terminated"])
+def _flags(frame: pd.DataFrame, name: str, last: np.ndarray) -> np.ndarray:
+    """1 for true, 0 for false, and UNKNOWN for an empty cell or an absent column."""
+    if name not in frame:
+        return np.full(len(frame), UNKNOWN)
+    codes, words = pd.factorize(frame[name])
     flags = np.array([*(FLAGS.get(str(word).strip().lower(), 2) for word in words), UNKNOWN])[codes]
-    _refuse(frame, flags == 2, lambda row: f"terminated must be true or false, got '{words[codes[row]]}'")
-    _refuse(frame, (flags == 1) & ~last, lambda row: "terminated is true, but the episode has later rows")
-    return last & (flags != 0)
+    _refuse(frame, flags == 2, lambda row: f"{name} must be true or false, got '{words[codes[row]]}'")
+    _refuse(frame, (flags == 1) & ~last, lambda row: f"{name} is true, but the episode has later rows")
+    return flags
 
 
 def _numbered(frame: pd.DataFrame, name: str, last: np.ndarray, cut: np.ndarray) -> tuple[Any, Any, list[Any]]:

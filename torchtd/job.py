@@ -17,7 +17,7 @@ from torchtd.noise import Noise, stream_keys
 from torchtd.policies import Policy
 from torchtd.recording import Recorder, bin_end
 from torchtd.rules import Rule
-from torchtd.settings import Component, Setting, Sweep, Varying, changed, check_kind, setting
+from torchtd.settings import Component, Setting, Sweep, Varying, changed, check_kind, given_fields, setting
 from torchtd.state import State
 from torchtd.step import Learners
 from torchtd.sweep import Grid
@@ -42,6 +42,9 @@ class Settings(Component):
         for part in self.env, self.rule, self.policy, self.features:
             if part is not None:
                 Component.__post_init__(part)  # a user's own __post_init__ may have skipped it
+                for name in (name for name in dir(type(part)) if isinstance(getattr(type(part), name), Sweep)):
+                    if name not in {field.name for field in given_fields(part)}:
+                        raise SettingError(f"{name} cannot be swept: it is not a dataclass field of its class")
         if isinstance(self.init, Varying):
             raise SettingError("init cannot follow a schedule")
         return self

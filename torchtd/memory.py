@@ -13,18 +13,18 @@ from torchtd.weights import Weights
 TRACES = ("accumulating", "replacing")
 
 
-class Counts:
-    """A 64-bit count for each weight, summed over a learner's environments."""
+class Totals:
+    """A 64-bit sum for each weight, over all of a learner's environments."""
 
-    def __init__(self, state: State, size: int) -> None:
-        self._state, self.flat = state, state.zeros(size, dtype=torch.int64, per_learner=True)
+    def __init__(self, state: State, size: int, dtype: torch.dtype) -> None:
+        self._state, self.flat = state, state.zeros(size, dtype=dtype, per_learner=True)
 
     def at(self, index: Tensor) -> Tensor:
         return self.flat.gather(1, self._state.by_learner(index)).view(index.shape)
 
-    def add(self, index: Tensor, amount: Tensor) -> None:
-        """Unlike a change to weights, `amount` must already be zero for an environment that has stopped."""
-        self.flat.scatter_add_(1, self._state.by_learner(index), self._state.by_learner(amount.long()))
+    def add(self, index: Tensor, amount: Tensor, live: Tensor) -> None:
+        amount = torch.where(live, amount, 0).to(self.flat.dtype)
+        self.flat.scatter_add_(1, self._state.by_learner(index), self._state.by_learner(amount))
 
 
 class Memory:
@@ -58,8 +58,9 @@ class Memory:
         """For each environment, `columns` numbers for each weight that it has touched."""
         return new_entries(self.values.state, self.values.size, columns)
 
-    def counts(self) -> Counts:
-        return Counts(self.values.state, self.values.size)
+    def totals(self, whole: bool) -> Totals:
+        state = self.values.state
+        return Totals(state, self.values.size, torch.int64 if whole else state.wide)
 
     def variable(self, init: float = 0.0, *shape: int) -> Variable:
         """A number, or an array of `shape`, for each environment. An int gives int64."""

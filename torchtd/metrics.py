@@ -1,7 +1,6 @@
 """Turns `record=` into the curves of a training run."""
 
 import functools
-import warnings
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -10,7 +9,7 @@ import torch
 from torch import Tensor
 
 from torchtd.entries import DENSE_LIMIT
-from torchtd.errors import NeverTerminates, SettingError, TorchTDWarning
+from torchtd.errors import NeverTerminates, SettingError, warn
 from torchtd.features import Table, values_at
 from torchtd.job import Job
 from torchtd.recording import EPISODE_METRICS, mean_square
@@ -51,7 +50,7 @@ def rms_recording(job: Job, required: bool) -> tuple[dict[str, Probe], Tensor | 
         if required:
             raise SettingError(f"record='rms' is not possible: {error}") from error
         if isinstance(error, NeverTerminates):
-            warnings.warn(f"the run has no 'rms' curve: {error}", TorchTDWarning, stacklevel=3)
+            warn(f"the run has no 'rms' curve: {error}")
         return {}, None
     features = job.settings.features
     if isinstance(features, Table) and job.envs == 1 and job.n_features <= DENSE_LIMIT:

@@ -187,10 +187,14 @@ class Result:
     def _state_numbers(self, labels: Any) -> Any:
         numbers = {label: number for number, label in enumerate(self.states or ())}
         labels = labels.tolist() if hasattr(labels, "tolist") else labels
-        try:
-            return [numbers[label] for label in labels] if isinstance(labels, list | range) else numbers[labels]
-        except KeyError as error:
-            raise SettingError(f"state {error} is not in the recorded episodes") from None
+
+        def number(label: Any) -> int:
+            for key in label, str(label):  # a label that JSON cannot hold is saved as text
+                if key in numbers:
+                    return numbers[key]
+            raise SettingError(f"state {label!r} is not in the recorded episodes")
+
+        return [number(label) for label in labels] if isinstance(labels, list | range) else number(labels)
 
 
 def logged_actions(visits: Tensor) -> Tensor:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from torchtd.budget import STUCK_AFTER, Clock
+from torchtd.devices import plain_tensors
 from torchtd.engines import ENGINES, make_engine
 from torchtd.envs import Environment, FiniteMDP
 from torchtd.envs.base import MAX_STEPS, check_env
@@ -29,7 +30,7 @@ LONG = 10_000  # steps, after which it is worth asking the model whether the epi
 COPIES = 4  # of the recorded steps, while they are put in order
 
 
-@torch.no_grad()
+@plain_tensors
 def rollout(
     env: Environment,
     policy: Any = None,
@@ -107,6 +108,7 @@ class _Recording:
             for buffer, element in zip(buffers, getattr(t, name).reshape(len(active), -1).unbind(1), strict=True):
                 buffer.scatter_(1, place, torch.where(active[:, None], element[:, None], buffer.gather(1, place)))
         self._clock.tick()
+        self.state.check_settings()
         self._filled += active
         self.going &= ~(active & t.done)
         self.running.copy_(self.going & (self._filled < self._width))

@@ -20,12 +20,10 @@ from torchtd.weights import Weights
 Probe = Callable[[Tensor], Tensor]
 
 
-@torch.no_grad()
 def engine_for(job: Job, name: str, exact: Tensor | None = None) -> Engine:
     return make_engine(name, lambda count, envs: job.miniature(count, envs, exact), job.grid.size, job.envs, job.device)
 
 
-@torch.no_grad()
 def run(
     job: Job, engine: Engine, progress: bool | None, probes: Mapping[str, Probe], exact: Tensor | None = None
 ) -> Result:

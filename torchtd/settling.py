@@ -26,13 +26,13 @@ from torchtd.sweep import Grid
 from torchtd.weights import Weights
 
 HISTORY = 20  # passes that the acceleration remembers
+PLAIN_PASSES = 300  # before any acceleration, where the answer depends on the way to it
 PATIENCE = 100  # passes without progress
 LEAK = 1e-9  # keeps the Newton step finite where the log has a loop with no way out
 ROUNDING = 1e-14  # of a mean increment, relative to the largest value
 SETTLED = 1e-8  # the most that a mean increment may be, relative to the first ones, when rounding stops the progress
 
 
-@torch.no_grad()
 def settle(whole: Job, log: Log, dataset: np.ndarray, visits: Tensor, engine: str, progress: bool | None) -> Result:
     # The answer does not depend on the step size, so it is found once, with a step size of 1.
     settings = changed(whole.settings, {"rule": changed(whole.settings.rule, {"alpha": 1.0})})
@@ -47,6 +47,8 @@ def settle(whole: Job, log: Log, dataset: np.ndarray, visits: Tensor, engine: st
         learners = job.learners()
         learners.memory.values.flat.copy_(torch.from_numpy(weights))
         stepper.run(learners, lambda: None)
+        if not learners.memory.values.increments.isfinite().all():
+            raise SettingError("update='batch' has no answer: the rule's increments are not finite")
         return learners.memory.values.increments.numpy() / counts.clip(1)
 
     newton = _Newton(first.rule, log, dataset, visits, counts)
@@ -55,7 +57,7 @@ def settle(whole: Job, log: Log, dataset: np.ndarray, visits: Tensor, engine: st
         where = [f"{name}={value!r}" for name, value in job.grid.coordinates(int(learner)).items() if name != "seed"]
         raise SettingError(
             f"update='batch' has no answer{' at ' * bool(where)}{', '.join(where)}: repeated presentation never "
-            "settles, as when rewards are collected on a loop that no episode leaves and gamma is 1"
+            "settles, as when a loop with rewards has no way out at gamma=1, or when Watkins's cut keeps flipping"
         )
     result = run(whole, engine_for(whole, engine), progress, {})
     shape = [size if counted else 1 for size, counted in zip(whole.grid.shape, matters, strict=True)]
@@ -81,15 +83,18 @@ class _Newton:
         )
         seen = sparse.coo_array((np.ones(len(here)), (here, there)), shape=(visits.numel(),) * 2).tocsr()
         self._seen = sparse.kron(sparse.eye_array(learners // len(visits)), seen, format="coo")
-        lam = 1.0 if isinstance(rule, MonteCarlo) else getattr(rule, "lam", 0.0)
-        gamma, self._lam = (
-            np.broadcast_to(value if isinstance(value, Tensor | float) else default, learners)[
-                self._seen.row // entries
-            ]
-            for value, default in ((rule.gamma, 1.0), (lam, 0.0))
+        gamma, lam = (
+            np.broadcast_to(value if isinstance(value, Tensor | float) else default, learners)
+            for value, default in ((rule.gamma, 1.0), (getattr(rule, "lam", float(isinstance(rule, MonteCarlo))), 0.5))
         )
-        self._chance = self._seen.data / counts.ravel()[self._seen.row] * gamma * (1 - LEAK)
+        self._lam = lam[self._seen.row // entries]
+        self._chance = self._seen.data / counts.ravel()[self._seen.row] * gamma[self._seen.row // entries] * (1 - LEAK)
         self._chance *= self._greedy | (self._lam < 1)  # uncut returns at λ = 1 do not depend on the values
+        # A max can have many fixed points, with cut traces or on a loop that costs nothing. Only small steps find
+        # the one that repeated presentation reaches.
+        free = bool((log.reward[~log.terminated] >= 0).any())
+        self.path_matters = self._greedy & ((lam > 0) | ((gamma == 1) & free))
+        self.reach = 100 * len(log.reward) * float(log.reward.abs().max()) if self._greedy else np.inf
         self._best = np.full((learners, entries // self._actions), -1)
 
     def aim(self, weights: np.ndarray) -> np.ndarray:
@@ -121,18 +126,27 @@ def _accelerate(
     increment, previous = mean_increment(weights), None
     scale = np.abs(increment).max(1) + np.abs(weights).max(1)
     best, least, idle = weights.copy(), np.full(len(weights), np.inf), np.zeros(len(weights), int)
-    while True:
+    reach = np.minimum(
+        scale / (10 * LEAK), np.abs(weights).max(1) + newton.reach
+    )  # further out, rounding can hide a drift
+    for passes in itertools.count():
         error, size = np.abs(increment).max(1), np.abs(weights).max(1)
-        error = np.where(size <= scale / (10 * LEAK), error, np.inf)  # beyond that, rounding can hide a drift
+        error = np.where(size <= reach, error, np.inf)
         idle = np.where(error < 0.9 * least, 0, idle + 1)
         better = error < least
         best[better], least[better] = weights[better], error[better]
         settled = least <= SETTLED * scale
         done = (least <= ROUNDING * np.abs(best).max(1)) | (idle > np.where(settled, HISTORY // 2, PATIENCE))
         if done.all():
-            return best, settled
-        moved = newton.aim(weights)
-        step = newton.step(np.where(done[:, None], 0, increment))
+            break
+        increment = np.where(done[:, None], 0, increment)
+        plain = newton.path_matters & (passes < PLAIN_PASSES)
+        idle[plain & ~done] = 0
+        if (plain | done).all():
+            moved, step = plain, increment / 2
+        else:
+            moved = newton.aim(weights) | plain | (newton.path_matters & (passes == PLAIN_PASSES))
+            step = np.where(plain[:, None], increment / 2, newton.step(increment))
         now = np.stack([weights, step])
         if previous is not None:
             history.append(now - previous)
@@ -140,7 +154,8 @@ def _accelerate(
         for changes in history:
             changes[:, moved | done] = 0
         weights = weights + step - _correction(history, step)
-        increment = np.nan_to_num(mean_increment(weights), nan=scale.max())
+        increment = mean_increment(weights)
+    return best, settled
 
 
 def _correction(history: deque[np.ndarray], step: np.ndarray) -> np.ndarray | float:

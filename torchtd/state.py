@@ -38,6 +38,7 @@ class State:
         self.wide = torch.float32 if device.type == "mps" else torch.float64
         self.slots: list[Slot] = []
         self.active: Tensor | None = None  # the lanes that the present step may change; None is all of them
+        self._settings: list[tuple[str, Tensor, int]] = []
         self._free, self._claimed = free_bytes(device), 0
 
     def adopt(self, tensor: Tensor) -> Tensor:
@@ -49,6 +50,17 @@ class State:
     def constant(self, value: Any, dtype: torch.dtype) -> Tensor:
         """Take in one number, or one for each lane."""
         return self.adopt(torch.as_tensor(value, dtype=dtype).to(self.device).expand(self.lanes))
+
+    def setting(self, name: str, value: Any, dtype: torch.dtype) -> Tensor:
+        """A constant that users' code is given."""
+        tensor = self.constant(value, dtype)
+        self._settings.append((name, tensor, tensor._version))
+        return tensor
+
+    def check_settings(self) -> None:
+        for name, tensor, version in self._settings:
+            if tensor._version != version:
+                raise SettingError(f"the setting {name} was changed in place, as by `x *= 2`: write `x = x * 2`")
 
     def zeros(self, *shape: int, dtype: torch.dtype, per_learner: bool = False, open_ended: bool = False) -> Tensor:
         self.slots.append(Slot(self._allocate(shape, dtype, per_learner), per_learner, open_ended))

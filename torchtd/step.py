@@ -36,12 +36,14 @@ class Learners:
         self.state.active = self.budget.active()
         rule = scheduled(self.rule, self.clock.steps.get(), self.clock.episodes.get())
         t = self.experience.advance(self.clock, self._noise(), self.memory.values, rule.gamma)
-        rule.update(t, self.memory.values, **self.kept)
-        self.clock.tick()
         self.recorder.add_reward(t.reward)
-        when(self.state.masked(t.done), self._end_episode)
+        done = self.state.masked(t.done)
+        rule.update(t, self.memory.values, **self.kept)  # the last to see `t`, which it may change in place
+        self.clock.tick()
+        when(done, self._end_episode)
         self.recorder.end_step(self.budget.used.get())
         self.budget.end_step()
+        self.state.check_settings()
 
     def _noise(self) -> Noise:
         return self.first_noise.after(self.clock.steps.get())

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from torchtd.errors import SettingError
-from torchtd.settings import Component, Path, Setting, Sweep, changed, check_count, replace_settings
+from torchtd.settings import Component, Path, Setting, Sweep, changed, check_count, is_number, replace_settings
 from torchtd.state import State
 
 C = TypeVar("C", bound=Component)
@@ -78,7 +78,7 @@ class Grid:
         def column(path: Path, value: Setting, real: bool) -> Tensor:
             if isinstance(value, Sweep):
                 value = np.asarray(value.values)[self.places(self._paths.index(path), learners)].repeat(state.envs)
-            return state.constant(value, state.dtype if real else torch.int64)
+            return state.setting(str(path[-1]), value, state.dtype if real else torch.int64)
 
         return replace_settings(on_device(settings, state.dtype, state.device), column)
 
@@ -111,10 +111,18 @@ class Grid:
             if name not in coordinates and len(values) > 1:
                 raise SettingError(f"choose one learner: {name} has {len(values)} values, such as {name}={values[0]!r}")
             wanted = coordinates.get(name, values[0])
-            if wanted not in values:
-                raise SettingError(f"{name}={wanted!r} was not run; its values start {list(values[:10])}")
-            places.append(values.index(wanted))
+            places.append(_place(name, wanted, values))
         return int(np.ravel_multi_index(places, self.shape))
+
+
+def _place(name: str, wanted: Any, values: Sequence[Any]) -> int:
+    if wanted in values:
+        return values.index(wanted)
+    if isinstance(wanted, float) and all(map(is_number, values)):  # 0.3 finds the 0.30000000000000004 of a linspace
+        nearest = int(np.abs(np.array(values) - wanted).argmin())
+        if math.isclose(values[nearest], wanted, rel_tol=1e-6):
+            return nearest
+    raise SettingError(f"{name}={wanted!r} was not run; its values start {list(values[:10])}")
 
 
 def on_device(value: Any, dtype: torch.dtype, device: torch.device) -> Any:

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from torchtd import storage
-from torchtd.devices import check_device, check_dtype
+from torchtd.devices import check_device, check_dtype, plain_tensors
 from torchtd.engines import ENGINES
 from torchtd.envs.base import MAX_STEPS, Environment, check_env
 from torchtd.errors import SettingError
@@ -29,6 +29,7 @@ from torchtd.sweep import Grid, seed_axis
 MAX_ENVS = 2**24  # float32 counts the hits on one entry exactly up to here
 
 
+@plain_tensors
 def train(
     env: Environment,
     rule: Rule,

@@ -11,7 +11,7 @@ from torch import Tensor
 from torchtd.entries import Entries, new_entries
 from torchtd.errors import SettingError
 from torchtd.features import Features, Table, encode
-from torchtd.primitives import in_range, ordered_sum
+from torchtd.primitives import any_nonzero, in_range, ordered_sum
 from torchtd.state import State
 
 MAX_WEIGHTS = 2**31 - 1
@@ -40,7 +40,8 @@ class Weights:
         self.increments = (
             state.zeros(self.size, dtype=state.dtype, per_learner=True) if update == "batch" else self.flat
         )
-        self._pending = new_entries(state, self.size, 1) if update == "episode" else None
+        # With shared weights a second column marks the entry, so that an increment of zero still counts as a hit.
+        self._pending = new_entries(state, self.size, 1 + state.shared) if update == "episode" else None
         self.allowed: Tensor | None = None
         if state.shared:
             self._pool = state.zeros(self.size, 2, dtype=state.dtype, per_learner=True)  # sum of increments, hits
@@ -67,7 +68,7 @@ class Weights:
         amount = self.column(by)
         if self._pending is not None:
             for entry in index.unbind(1):
-                self._pending.visit(entry, lambda pending: [pending + amount])
+                self._pending.visit(entry, lambda pending, *hit: [pending + amount, *map(torch.ones_like, hit)])
             return
         live = self.state.active
         self._push(index, amount, 1.0, None if live is None else live[:, None])
@@ -86,7 +87,8 @@ class Weights:
         """
 
         def push(index: Tensor, live: Tensor, *columns: Tensor) -> Sequence[Tensor]:
-            self._push(index, *increment(index, *columns), live)
+            # An entry that is all zero is dropped by this pass, and would never be settled.
+            self._push(index, *increment(index, *columns), live & any_nonzero(columns) if self.state.shared else live)
             return columns if self.state.shared else then(*columns)
 
         def settle(index: Tensor, live: Tensor, *columns: Tensor) -> Sequence[Tensor]:
@@ -116,7 +118,7 @@ class Weights:
 
     def end_episode(self, done: Tensor) -> None:
         if self._pending is not None:
-            self.add_each(self._pending, lambda _, pending: (pending, 1.0), zeroed, done)
+            self.add_each(self._pending, lambda _, pending, *hit: (pending, 1.0), zeroed, done)
 
     def _push(self, index: Tensor, amount: Tensor, hit: Tensor | float, live: Tensor | None) -> None:
         amount = amount.expand(index.shape)
@@ -128,7 +130,7 @@ class Weights:
         self._pool.scatter_add_(1, self._pool_index(index), self.state.by_learner(pairs))
 
     def _settle(self, index: Tensor) -> None:
-        """Move the pooled increments into the weights. Settling an entry twice is the same as once."""
+        """Move the pooled increments into the weights. It changes nothing where none are pooled."""
         if not self.state.shared:
             return
         pooled = self._pool_index(index)

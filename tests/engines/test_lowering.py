@@ -7,6 +7,7 @@ import sys
 import numpy as np
 import pytest
 import torch
+from torch.nn import functional
 from torch.testing import assert_close
 
 import torchtd as td
@@ -153,8 +154,31 @@ EXACT = {
         x * torch.tensor(2.0),
         y.zero_(),
     ],
+    "searches": lambda x, y, i, j: [
+        torch.bucketize(x, torch.tensor([-2.5, 0.0, 1.5])),
+        torch.searchsorted(torch.tensor([-2.5, 0.0, 1.5]), x, right=True),
+        torch.searchsorted(i.abs().cumsum(1), j, side="left"),
+        torch.isin(i, torch.tensor([1, -3, 7])),
+        x.count_nonzero(1),
+    ],
+    "idioms": lambda x, y, i, j: [
+        functional.one_hot(i % 4, 4),
+        functional.embedding(i % 11, TABLE),
+        TABLE.take(i),
+        2 ** (i % 9),
+        (-1) ** i.abs(),
+        torch.cat([x, y], 1, out=torch.empty(len(x), 12)),
+        assigned(x, i[:, 0] > 0, TABLE[0, :6]),
+        torch.where(i > 10, -(2**63), i) % (j | 1),
+    ],
 }
 ROUNDED = {
+    "layers": lambda x, y, i, j: [
+        functional.linear(x, TABLE[:, :6], TABLE[:, 6]),
+        x.logsumexp(1),
+        x.log1p(),
+        x.hypot(y),
+    ],
     "functions": lambda x, y, i, j: [
         x.exp(),
         x.log(),
@@ -230,6 +254,7 @@ def test_random_programs(seed):
     ("function", "cause"),
     [
         (lambda x, y, i, j: [TABLE[i // 4]], "index"),
+        (lambda x, y, i, j: [torch.ones(6)[i // 4]], "index"),
         (lambda x, y, i, j: [TABLE[x.clamp(0, 5).long()]], "index"),
         (lambda x, y, i, j: [j // (i - 50)], "divided by zero"),
     ],

@@ -82,6 +82,11 @@ def test_a_batch_stepped_by_hand_sees_what_training_sees():
     )
 
 
+def test_a_missing_flag_is_not_an_end():
+    with pytest.raises(td.SettingError, match="terminated must be true or false"):
+        td.envs.FiniteMDP(state=[0, 1], next_state=1, reward=1, terminated=[np.nan, 1])
+
+
 def test_different_tables_are_not_equal():
     assert random_mdp(0) != random_mdp(1)
     assert td.Fixed([0]) != td.Fixed([1])

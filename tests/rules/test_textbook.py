@@ -7,7 +7,7 @@ from numpy.testing import assert_allclose
 
 import torchtd as td
 from tests import oracles
-from tests.tasks import episodes_of, logged_actions, random_log, random_mdp, spied
+from tests.tasks import episodes_of, logged_actions, mdp_of, random_log, random_mdp, spied
 
 RULES = {"td": td.TD, "sarsa": td.Sarsa, "q": td.QLearning}
 ACTIONS, INIT, LENGTHS = 3, 0.25, (1, 7, 130, 2, 40, 15)
@@ -86,3 +86,9 @@ def test_prediction_converges_to_the_exact_values():
     for rule in td.MonteCarlo(), td.TD(td.InverseDecay(0.1, steps=500), lam=0.5):
         result = td.train(env, rule, policy=policy, seeds=16, steps=200_000)
         assert_allclose(result.values.mean(0), td.evaluate(env, policy).v, atol=0.03)
+
+
+def test_a_sample_average_does_not_drift_in_float32():
+    env = mdp_of((0, None, None, 1.0, 0.17), (0, None, None, 0.0, 0.83))
+    result = td.train(env, td.MonteCarlo(), episodes=30_000_000, bins=1)
+    assert result.values.item() == pytest.approx(result.curves["return"].item(), rel=1e-6)

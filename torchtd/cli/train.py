@@ -77,4 +77,6 @@ def _policy(env: td.Environment, arguments: dict[str, Any]) -> td.Policy | None:
         return build(td.EpsilonGreedy, arguments)
     if "epsilon" in arguments:
         raise td.SettingError(f"--epsilon does not apply to --policy {name}")
+    if name == "optimal" and getattr(env, "observe", "state") != "state":
+        raise td.SettingError("--policy optimal needs --observe state, because it acts on the velocity too")
     return td.solve(env).policy if name == "optimal" else td.Uniform() if name else None

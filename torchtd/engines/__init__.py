@@ -1,12 +1,10 @@
 """Engines run a batch's step until none of its learners is running. They know no rule and no environment."""
 
-import warnings
-
 import torch
 
 from torchtd.engines.base import Engine, Miniature
 from torchtd.engines.tensor import TensorEngine
-from torchtd.errors import CannotFuse, TorchTDWarning
+from torchtd.errors import CannotFuse, warn
 
 __all__ = ["ENGINES", "Engine", "make_engine"]
 
@@ -26,5 +24,5 @@ def make_engine(name: str, miniature: Miniature, learners: int, envs: int, devic
     except CannotFuse as error:
         if name == "fused":
             raise CannotFuse(f"engine='fused' cannot run this step: {error}") from error
-        warnings.warn(f"using the slower tensor engine: {error}", TorchTDWarning, stacklevel=5)
+        warn(f"using the slower tensor engine: {error}")
         return TensorEngine()

@@ -34,6 +34,10 @@ class Environment(Component):
     else:
         n_observations, n_actions, gamma, max_episode_steps = None, 0, 1.0, None
 
+    def __init_subclass__(cls) -> None:
+        if vars(cls).keys() & {"reset", "step", "observation"} and "model" not in vars(cls):
+            cls.model = Environment.model  # type: ignore[method-assign]  # the parent's would describe another task
+
     def reset(self, noise: Noise) -> EnvState:
         """A start state for each of the `len(noise)` environments."""
         raise NotImplementedError(f"{type(self).__name__} needs a reset(noise) method")
@@ -89,14 +93,21 @@ def select_state(mask: Tensor, chosen: EnvState, other: EnvState) -> EnvState:
     return map_state(lambda a, b: torch.where(mask.reshape(-1, *[1] * (a.dim() - 1)), a, b), chosen, other)
 
 
+def observe(env: Environment, state: EnvState) -> Tensor:
+    return env.observation(map_state(torch.clone, state))
+
+
 def start(env: Environment, noise: Noise) -> EnvState:
     """`env.reset`, checked."""
     return map_state(lambda part: _per_env("reset", "state", part, noise), env.reset(noise.within("reset")))
 
 
 def move(env: Environment, state: EnvState, action: Tensor, noise: Noise) -> tuple[EnvState, Tensor, Tensor]:
-    """`env.step`, checked. A terminated environment keeps its old state, which is sure to be a valid one."""
-    outcome = env.step(map_state(torch.clone, state), action, noise.within("step"))
+    """`env.step`, checked, and on copies that it may change in place.
+
+    A terminated environment keeps its old state, which is sure to be a valid one.
+    """
+    outcome = env.step(map_state(torch.clone, state), action.clone(), noise.within("step"))
     if not isinstance(outcome, tuple) or len(outcome) != 3:
         raise SettingError(f"{type(env).__name__}.step must return (next_state, reward, terminated)")
 
@@ -113,7 +124,7 @@ def move(env: Environment, state: EnvState, action: Tensor, noise: Noise) -> tup
         value = torch.as_tensor(value, dtype=dtype, device=action.device)
         if value.shape not in ((), action.shape):
             raise SettingError(f"env.step must return one {what} for each environment, got shape {list(value.shape)}")
-        return value.expand(action.shape)
+        return value.expand(action.shape).clone()
 
     reward, terminated = flat("reward", outcome[1], noise.dtype), flat("terminated flag", outcome[2], torch.bool)
     return select_state(terminated, state, map_state(like, outcome[0], state)), reward, terminated

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from torchtd.devices import check_device, check_dtype
-from torchtd.envs.base import MAX_STEPS, Environment, check_env, move, select_state, start
+from torchtd.envs.base import MAX_STEPS, Environment, check_env, move, observe, select_state, start
 from torchtd.noise import Noise
 from torchtd.primitives import in_range
 from torchtd.settings import check_count, replace_settings, require_single
@@ -40,7 +40,7 @@ class Batch:
     @property
     def obs(self) -> Tensor:
         """What each environment shows now. After an episode's end it is the next one's first observation."""
-        return self._env.observation(self.state)
+        return observe(self._env, self.state)
 
     def step(self, action: Tensor | None = None) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         """Return the next observation (before any reset), the reward, `terminated` and `truncated`."""
@@ -55,4 +55,4 @@ class Batch:
         done = terminated | truncated
         self.state = select_state(done, start(self._env, self.noise), after)
         self._age = torch.where(done, 0, self._age)
-        return self._env.observation(after), reward, terminated, truncated
+        return observe(self._env, after), reward, terminated, truncated

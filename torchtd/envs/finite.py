@@ -140,6 +140,8 @@ def _columns(mdp: FiniteMDP) -> dict[str, np.ndarray]:
         if values.shape not in ((), (rows,)) or values.dtype.kind not in "biuf":
             raise SettingError(f"{name} must be a number, or one for each of the {rows:,} transitions")
     columns = {name: np.broadcast_to(values, rows) for name, values in given.items()}
+    for row in np.flatnonzero(~np.isin(columns["terminated"], (0, 1)))[:1]:
+        raise SettingError(f"terminated must be true or false, but row {row} is {columns['terminated'][row]}")
     columns["terminated"] = columns["terminated"].astype(bool)
     columns["next_state"] = np.where(columns["terminated"], 0, columns["next_state"])
     for name in "state", "action", "next_state":

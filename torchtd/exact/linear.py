@@ -7,7 +7,7 @@ from scipy import sparse
 from scipy.sparse import linalg
 
 ALWAYS_FACTOR = 1_000  # states
-ITERATIONS = 100
+ROUNDS, ITERATIONS = 8, 100
 
 
 def bellman_solver(moves: sparse.csr_array) -> Callable[[np.ndarray], np.ndarray]:
@@ -20,18 +20,25 @@ def bellman_solver(moves: sparse.csr_array) -> Callable[[np.ndarray], np.ndarray
 
     def solve(reward: np.ndarray) -> np.ndarray:
         nonlocal factors
-        if factors is None and len(reward) > ALWAYS_FACTOR:
-            values = np.zeros(len(reward))
-            with np.errstate(all="ignore"):
-                for _ in range(2):  # the second round removes the first one's error
-                    change, failed = linalg.bicgstab(system, reward - system @ values, rtol=1e-9, maxiter=ITERATIONS)
-                    values += change
-                    if np.abs(reward - system @ values).max() <= 1e-14 * np.abs(values).max() < np.inf:
-                        return values
-                    if failed:
-                        break
+        if factors is None and len(reward) > ALWAYS_FACTOR and (values := _iterate(system, reward)) is not None:
+            return values
         if factors is None:
             factors = linalg.splu(system.tocsc())
         return factors.solve(reward)
 
     return solve
+
+
+@np.errstate(all="ignore")
+def _iterate(system: sparse.csr_array, reward: np.ndarray) -> np.ndarray | None:
+    values, residual = np.zeros(len(reward)), reward
+    for _ in range(ROUNDS):  # each removes the last one's error
+        size = np.abs(residual).max()
+        if size <= 1e-14 * np.abs(values).max() < np.inf:
+            return values
+        # Scaled, because bicgstab's tests for breakdown are absolute
+        values = values + size * linalg.bicgstab(system, residual / size, rtol=1e-9, maxiter=ITERATIONS)[0]
+        residual = reward - system @ values
+        if not np.abs(residual).max() < 0.1 * size:
+            break
+    return None

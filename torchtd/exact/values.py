@@ -1,7 +1,6 @@
 """The values of a policy, and the optimal values."""
 
 import dataclasses
-import warnings
 from typing import Any
 
 import numpy as np
@@ -10,7 +9,7 @@ from torch import Tensor
 
 from torchtd.envs import Environment, FiniteMDP
 from torchtd.envs.base import check_env, model_of
-from torchtd.errors import NeverTerminates, SettingError, TorchTDWarning
+from torchtd.errors import NeverTerminates, SettingError, warn
 from torchtd.exact import graphs
 from torchtd.exact.linear import bellman_solver
 from torchtd.exact.model import Model
@@ -64,6 +63,11 @@ def solve(env: Environment, *, gamma: float | None = None) -> Solution:
             break
         action = np.where(best[states, action], action, q.argmax(1))
     _report_endless(values, model.start, "even the best policy never terminates")
+    if gamma == 1:
+        # Tied actions may close a loop on which the values are never collected. The policy that was found does not.
+        chain = model.under(best.astype(np.float64))
+        idle = (graphs.closed_loops(chain) >= 0) & np.isfinite(values) & (values != 0)
+        best = np.where(graphs.can_reach(chain.moves, idle)[:, None], action[:, None] == np.arange(model.actions), best)
     return _solution(model, values, gamma, Fixed(best / best.sum(1, keepdims=True)))
 
 
@@ -103,7 +107,7 @@ def _report_endless(values: np.ndarray, start: np.ndarray, what: str) -> None:
     message = (
         f"{what} from {endless.sum():,} states, such as {endless.argmax()}: at gamma=1 their values are not finite"
     )
-    warnings.warn(message, TorchTDWarning, stacklevel=3)
+    warn(message)
 
 
 def _solution(model: Model, values: np.ndarray, gamma: float, policy: Policy | None) -> Solution:

@@ -48,6 +48,8 @@ def curves(result: Result, metric: str | None = None, *, ax: Axes | None = None,
             notes["dotted: some learners missing"] = True
     notes |= {f"{total.sum():,} {name}": True for name, total in failures.items() if total.any()}
     notes |= {f"{LINE_LIMIT} of {len(points):,} settings": True} if len(points) > LINE_LIMIT else {}
+    if data.name == "rms":
+        notes |= dict.fromkeys(_keep_in_view(ax, points[..., 0]), True)
     finish(ax, result.unit, data.name, "; ".join(notes))
     return ax
 
@@ -87,8 +89,19 @@ def error(
                 missing, np.full(len(missing), 0.98), "x", color=line.get_color(), transform=ax.get_xaxis_transform()
             )
             note = "×: a learner diverged, got stuck or has no score"
-    finish(ax, x, y, note)
+    beyond = _keep_in_view(ax, rows) if data.name in ("rms", None) else []
+    finish(ax, x, y, "; ".join(filter(None, [note, *beyond])))
     return ax
+
+
+def _keep_in_view(ax: Axes, typical: np.ndarray) -> list[str]:
+    """An error that explodes would flatten every other line, so it runs off the top. Returns a note if one does."""
+    positive = typical[typical > 0]
+    top = 3 * float(np.quantile(positive, 0.25, method="lower")) if positive.size else np.inf
+    if not ax.dataLim.ymax > 10 * top:
+        return []
+    ax.set_ylim(0, top)
+    return ["some errors are off the scale"]
 
 
 def _lines(data: xarray.DataArray, dims: tuple[Any, ...]) -> Iterator[tuple[int, dict[Any, Any], Any]]:

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from torchtd.entries import Entries
 from torchtd.errors import SettingError
-from torchtd.memory import Counts, Memory
+from torchtd.memory import Memory, Totals
 from torchtd.primitives import when
 from torchtd.rules.base import Rule, Transition
 from torchtd.settings import Setting, choice, setting
@@ -35,9 +35,11 @@ class MonteCarlo(Rule):
     def memory(self, new: Memory) -> dict[str, Any]:
         if not new.tabular:
             raise SettingError("MonteCarlo needs features=Table(); with other features, use TD(lam=1)")
-        return {"episode": new.entries(3), "counts": new.counts() if self.alpha is None else None}
+        # A running mean in float32 would drift once its steps fell below the resolution, so the sums are kept.
+        sums = (new.totals(whole=False), new.totals(whole=True)) if self.alpha is None else ()
+        return {"episode": new.entries(3), "sums": sums}
 
-    def update(self, t: Transition, values: Weights, episode: Entries, counts: Counts | None) -> None:
+    def update(self, t: Transition, values: Weights, episode: Entries, sums: Sequence[Totals]) -> None:
         alpha = values.column(1.0 if self.alpha is None else self.alpha)
         one_by_one = self.alpha is not None and values.update == "step"
 
@@ -54,17 +56,17 @@ class MonteCarlo(Rule):
             return torch.where(negligible, 0, later), torch.where(live, returns + credit * gain, returns), share
 
         def increment(index: Tensor, credit: Tensor, returns: Tensor, share: Tensor) -> tuple[Tensor, float]:
-            change = returns - share * values.at(index)
-            # Counts cover all of a learner's environments, so their increments need no further averaging.
-            return (change, 1.0) if counts is None else (change / counts.at(index), 0.0)
+            if not sums:
+                return returns - share * values.at(index), 1.0
+            return (sums[0].at(index) / sums[1].at(index) - values.at(index)).to(returns.dtype), 1.0
 
         def count(index: Tensor, live: Tensor, credit: Tensor, returns: Tensor, share: Tensor) -> Sequence[Tensor]:
-            assert counts is not None
-            counts.add(index, torch.where(live, share, 0))
+            for total, amount in zip(sums, (returns, share), strict=True):
+                total.add(index, amount, live)
             return credit, returns, share
 
         def finish(done: Tensor) -> None:
-            if counts is not None:
+            if sums:
                 episode.each(count, done)
             values.add_each(episode, increment, zeroed, done)
 

@@ -1,6 +1,7 @@
 """The fused engine: the step's tensor operators as one learner's scalar program, compiled with the time loop inside.
 
-tracer, lowering, operators, indexing, shadow    record the step, element by element, as a `program`
+tracer, escapes, shadow, stores                  record the step, element by element, as a `program`
+lowering, operators, indexing, decompositions    say what each tensor operator does to the elements
 phases                                           cut it where environments that share weights must wait
 emit, body, lanes, instructions, builder         write it as LLVM IR on vectors of lanes
 kernel, engine                                   compile it, check it, and run it on every core

@@ -1,14 +1,14 @@
 """The operations of one phase, for one block of lanes, as LLVM IR."""
 
 import itertools
-from collections import ChainMap, Counter
+from collections import ChainMap
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from torchtd.engines.fused.builder import Typed, constant
 from torchtd.engines.fused.instructions import arithmetic, literal
 from torchtd.engines.fused.lanes import RUN, Block
-from torchtd.engines.fused.program import Program
+from torchtd.engines.fused.program import ListArrays, Program
 
 
 class Body:
@@ -31,7 +31,6 @@ class Body:
         self._outside, self._defined, self._fault, self._full = outside, defined, fault, full
         self._known: ChainMap[Any, Any] = ChainMap()  # values, and the pointers made for an (array, index)
         self._loads: dict[tuple[Any, ...], int] = {}
-        self._room = Counter(op.detail[0] for op in program.ops if op.kind == "find")
 
     def value(self, number: int) -> Typed:
         op, width = self._ops[number], self._block.width
@@ -47,7 +46,9 @@ class Body:
         """Emit operations whose first `depth` scopes are open."""
         ops = self._ops
         numbers = [number for number in numbers if ops[number].kind not in ("when", "each")]
-        self._loads |= {(ops[n].scope, ops[n].args, ops[n].detail): n for n in numbers if ops[n].kind == "load"}
+        self._loads |= {
+            (ops[n].scope, ops[n].args, ops[n].detail, ops[n].version): n for n in numbers if ops[n].kind == "load"
+        }
         for opener, group in itertools.groupby(numbers, lambda number: ops[number].scope[depth : depth + 1]):
             if not opener:
                 for number in self._program.by_need(list(group)):
@@ -70,20 +71,20 @@ class Body:
             return
         args = [self.value(arg) for arg in op.args]
         if op.kind == "get":
-            self._define(number, block.get(*op.detail[:2]))
+            self._define(number, block.get(*op.detail))
         elif op.kind == "set":
-            array, element = op.detail[0]
+            array, element = op.detail
             block.set(array, element, args[0])
         elif op.kind == "load":
             self._load(number)
         elif op.kind in ("store", "accumulate"):
-            array, offset = op.detail[0]
+            array, offset = op.detail
             getattr(block, op.kind)(array, self._pointers(array, op.args[0]), offset, args[1])
         elif op.kind == "bound":
             self._fault(code.any(code.binary("icmp uge", *args)), op.detail)
             self._define(number, code.convert("trunc", args[0], "i32"))
         elif op.kind == "find":
-            self._define(number, self._find(op.detail[0], *args))
+            self._define(number, self._find(op.detail, *args))
         else:
             self._define(number, arithmetic(code, op.kind, op.dtype, self._ops[op.args[0]].dtype, args))
 
@@ -94,22 +95,22 @@ class Body:
 
     def _load(self, number: int) -> None:
         op, block = self._ops[number], self._block
-        array, offset, version = op.detail
+        array, offset = op.detail
         pointers = self._pointers(array, op.args[0])
-        run = [self._loads.get((op.scope, op.args, (array, offset + step, version)), -1) for step in range(RUN)]
+        run = [self._loads.get((op.scope, op.args, (array, offset + step), op.version), -1) for step in range(RUN)]
         if block.width % RUN == 0 and all(other >= number and other not in self._known for other in run):
             for other, value in zip(run, block.load_run(array, pointers, offset), strict=True):
                 self._define(other, value)
         else:
             self._define(number, block.load(array, pointers, offset))
 
-    def _find(self, lists: Any, key: Typed, mask: Typed) -> Typed:
+    def _find(self, lists: ListArrays, key: Typed, mask: Typed) -> Typed:
         code, block = self._code, self._block
         places = code.cell(key.type, constant("i32", 0, block.width))
         with code.each_lane(mask) as lane:
             place, length = block.single(lane).find(lists, code.lane(key, lane))
             code.store(place, code.offset("i32", places, lane))
-            needed = code.convert("zext", code.binary("add", length, self._room[lists]), "i64")
+            needed = code.convert("zext", code.binary("add", length, self._program.appends()[lists]), "i64")
             self._full(code.binary("icmp sgt", needed, block.arguments[lists.keys].width))
         return code.load(key.type, places)
 
@@ -126,7 +127,7 @@ class Body:
             single = block.single(lane)
             scalars = {number: code.lane(value, lane) for number, value in vectors.items()}
             inner = Body(self._program, single, scalars.__getitem__, lambda *_: None, self._fault, self._full)
-            length, kept_cell = single.row(ops[opener].detail[0].length), code.cell("i32", constant("i32", 0))
+            length, kept_cell = single.row(ops[opener].detail.length), code.cell("i32", constant("i32", 0))
             with code.count(constant("i32", 0), code.load("i32", length)) as (cursor, _):
                 counters = {"cursor": cursor, "kept": code.load("i32", kept_cell)}
                 inner._known.update({n: counters[ops[n].kind] for n in numbers if ops[n].kind in counters})

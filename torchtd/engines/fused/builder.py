@@ -32,6 +32,10 @@ def element_type(dtype: torch.dtype) -> str:
     return "i1" if dtype == torch.bool else f"i{8 * dtype.itemsize}"
 
 
+def stored_type(dtype: torch.dtype) -> str:
+    return "i8" if dtype == torch.bool else element_type(dtype)
+
+
 def vector(element: str, width: int) -> str:
     return element if width == 1 else f"<{width} x {element}>"
 
@@ -111,6 +115,9 @@ class Builder:
 
     def store(self, value: Typed, pointer: Typed) -> None:
         self.do(f"store {value}, {pointer}, align 1")
+
+    def from_memory(self, value: Typed, dtype: torch.dtype) -> Typed:
+        return self.binary("icmp ne", value, 0) if dtype == torch.bool else value
 
     def cell(self, type: str, first: Typed | None = None) -> Typed:
         pointer = Typed("ptr", f"%t{next(self._names)}")

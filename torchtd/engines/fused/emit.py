@@ -7,11 +7,9 @@ in registers; or one learner, whose environments go through each phase of each s
 from collections.abc import Sequence
 from typing import NamedTuple
 
-import torch
-
 from torchtd.engines.fused import phases
 from torchtd.engines.fused.body import Body
-from torchtd.engines.fused.builder import Builder, Typed, constant, element_type, vector
+from torchtd.engines.fused.builder import Builder, Typed, constant, stored_type, vector
 from torchtd.engines.fused.lanes import Argument, Block
 from torchtd.engines.fused.program import Program
 
@@ -73,8 +71,8 @@ class _Kernel:
     def _block_of_learners(self, group: Typed, stopped_in: Typed) -> None:
         code, (phase,) = self.code, self.phases
         ops = [self.ops[number] for number in phase]
-        changed = dict.fromkeys(op.detail[0] for op in ops if op.kind == "set")
-        elements = dict.fromkeys([(self.running, 0), *changed, *(op.detail[:2] for op in ops if op.kind == "get")])
+        changed = dict.fromkeys(op.detail for op in ops if op.kind == "set")
+        elements = dict.fromkeys([(self.running, 0), *changed, *(op.detail for op in ops if op.kind == "get")])
         block = self._block(ZERO, code.binary("mul", group, self.width), self.learners, group)
         block.hold(elements)
         with code.count(ZERO, Typed("i64", "%limit")) as (_, end):
@@ -97,16 +95,16 @@ class _Kernel:
     def _phase(self, phase: Sequence[int], block: Block, scratch: Typed) -> None:
         code, ops = self.code, self.ops
 
-        def stored(number: int) -> str:
-            return "i8" if ops[number].dtype == torch.bool else element_type(ops[number].dtype)
+        def spill(number: int) -> Typed:
+            return code.offset("i8", scratch, self.spills[number])
 
         def outside(number: int) -> Typed:
-            value = code.load(vector(stored(number), self.width), code.offset("i8", scratch, self.spills[number]))
-            return code.binary("icmp ne", value, 0) if ops[number].dtype == torch.bool else value
+            dtype = ops[number].dtype
+            return code.from_memory(code.load(vector(stored_type(dtype), self.width), spill(number)), dtype)
 
         def defined(number: int, value: Typed) -> None:
             if number in self.spills:
-                code.store(code.convert("zext", value, stored(number)), code.offset("i8", scratch, self.spills[number]))
+                code.store(code.convert("zext", value, stored_type(ops[number].dtype)), spill(number))
 
         Body(self.program, block, outside, defined, self._fault, self._stop_if).emit(phase)
 

@@ -1,6 +1,5 @@
 """Runs a compiled step on every core, in place on the batch's tensors."""
 
-from collections import Counter
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor, wait
 from typing import Any
@@ -11,22 +10,26 @@ import torch
 from torchtd.engines.base import REPORT_EVERY, Miniature, Steppable
 from torchtd.engines.fused.emit import CONTROL_SIZE, FAULT, NEXT_GROUP, STOP, emit
 from torchtd.engines.fused.kernel import Kernel, widest
-from torchtd.engines.fused.shadow import LANES
+from torchtd.engines.fused.program import LANES, WRITES, Program
 from torchtd.engines.fused.tracer import trace
 from torchtd.errors import CannotFuse, OutOfRange
 from torchtd.primitives import reserve
 
 CHECKED_STEPS = 8
 KEPT_KERNELS = 256
+MAX_ACCESSES = 3_000  # loads and stores in a kernel, which is what its compile time grows with
 NO_LIMIT = 2**63 - 1
 
 _kernels: dict[Any, Kernel] = {}
 
 
-def block_width(learners: int, envs: int, threads: int) -> int:
-    """Lanes a block: as many as fill it, while every thread still gets one."""
+def block_width(program: Program, learners: int, envs: int, threads: int) -> int:
+    """Lanes a block: as many as fill it, while every thread still gets one and the kernel compiles quickly."""
     lanes = envs if envs > 1 else -(-learners // threads)
-    return 1 if lanes < 3 else min(widest(), 1 << (lanes - 1).bit_length())
+    accesses = 1 + sum(op.kind in ("load", *WRITES) for op in program.ops)
+    width = min(widest(), 1 << (lanes - 1).bit_length(), 1 << max((MAX_ACCESSES // accesses).bit_length() - 1, 0))
+    longest = max(spec.width or 0 for spec in program.arrays if spec.rows == "lane")
+    return width if width >= 4 and width * longest < 2**31 else 1  # a block's elements are numbered in 32 bits
 
 
 class FusedEngine:
@@ -36,10 +39,8 @@ class FusedEngine:
         self._threads = torch.get_num_threads()
         self._trace = trace(miniature(LANES, 1))
         program = self._trace.program
-        self._room = Counter(op.detail[0] for op in program.ops if op.kind == "find")
-        self._width = block_width(learners, envs, self._threads)
-        if self._width * max(spec.width or 0 for spec in program.arrays if spec.rows == "lane") >= 2**31:
-            self._width = 1  # a block's elements are numbered in 32 bits
+        self._room = program.appends()
+        self._width = block_width(program, learners, envs, self._threads)
         key = (tuple(program.ops), tuple(program.arrays), self._trace.running, self._width, envs > 1)
         kernel = _kernels.pop(key, None)
         self._kernel = kernel or Kernel(emit(program, self._trace.running, self._width, shared=envs > 1))
@@ -52,7 +53,7 @@ class FusedEngine:
     def run(self, batch: Steppable, report: Callable[[], None], limit: int = NO_LIMIT) -> None:
         state = batch.state
         groups = state.learners if state.shared else -(-state.learners // self._width)
-        threads = min(self._threads, groups)
+        threads = min(self._threads, groups) if limit == NO_LIMIT else 1  # a restart must not repeat a counted step
         claim = max(1, groups // (64 * threads))  # neighbours share cache lines, so a thread takes several
         scratch = np.zeros((threads, -(-state.envs // self._width) * self._kernel.scratch + 128), np.uint8)
         control, first = np.zeros(CONTROL_SIZE, np.int64), 0
@@ -87,11 +88,8 @@ class FusedEngine:
             eager.step()
             self.run(fused, lambda: None, limit=1)
         for array, (ours, theirs) in enumerate(zip(fused.state.slots, eager.state.slots, strict=True)):
-            same = torch.allclose if ours.tensor.is_floating_point() else torch.equal
-            tolerance: dict[str, Any] = (
-                {"rtol": 1e-3, "atol": 1e-5, "equal_nan": True} if same is torch.allclose else {}
-            )
-            if array not in lists and not same(ours.tensor, theirs.tensor, **tolerance):
+            rtol, atol = (1e-3, 1e-5) if ours.tensor.is_floating_point() else (0, 0)
+            if array not in lists and not torch.allclose(ours.tensor, theirs.tensor, rtol, atol, equal_nan=True):
                 raise CannotFuse(
                     "the compiled step disagrees with the tensor code, which may keep state in Python or depend on "
                     "the size of the batch"

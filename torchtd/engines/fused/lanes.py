@@ -7,12 +7,11 @@ harmless; only sums into shared memory and loops over entries must leave them ou
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-import torch
-
-from torchtd.engines.fused.builder import Builder, Typed, constant, element_type, mangled, numbers, vector
+from torchtd.engines.fused.builder import Builder, Typed, constant, mangled, numbers, stored_type, vector
 from torchtd.engines.fused.program import Array, ListArrays
 from torchtd.primitives import Lists
 
+ALIGNED = constant("i32", 1)  # the alignment argument of the masked intrinsics
 RUN = 4  # adjacent elements that each lane loads at once
 
 
@@ -23,7 +22,7 @@ class Argument(NamedTuple):
 
     @property
     def stored(self) -> str:
-        return "i8" if self.spec.dtype == torch.bool else element_type(self.spec.dtype)
+        return stored_type(self.spec.dtype)
 
 
 class Block:
@@ -170,11 +169,8 @@ class Block:
         )
 
     def _from_memory(self, array: int, value: Typed) -> Typed:
-        return self.code.binary("icmp ne", value, 0) if self.arguments[array].spec.dtype == torch.bool else value
+        return self.code.from_memory(value, self.arguments[array].spec.dtype)
 
     def _masked(self, name: str, result: str, data: str, *args: Typed) -> Typed:
         pointer = next(arg for arg in args if arg.element == "ptr")
         return self.code.call(result, f"llvm.masked.{name}.{mangled(data)}.{mangled(pointer.type)}", *args)
-
-
-ALIGNED = constant("i32", 1)

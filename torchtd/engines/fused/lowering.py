@@ -125,21 +125,34 @@ def _rearrange(call: Call) -> Sequence[np.ndarray]:
         pool.extend(call.values(argument).ravel())
         return torch.arange(len(pool) - argument.numel(), len(pool)).view(argument.shape)
 
-    moved = call.func(*numbered(call.args), **call.kwargs)
+    moved = getattr(torch.ops.aten, call.name)(
+        *numbered(call.args), **{k: v for k, v in call.kwargs.items() if k != "out"}
+    )
     return [np.asarray(np.array(pool, dtype=object)[np.array(moved.tolist())], dtype=object)]
 
 
 def _indices(call: Call) -> list[np.ndarray]:
     indices = call.args[1]
     if any(index is not None and index.dtype in (torch.bool, torch.uint8) for index in indices):
-        raise CannotFuse("a mask picks a varying number of elements: use torch.where")
+        raise CannotFuse("indexing by a mask is not known: use torch.where")
     return indexing.advanced(call.args[0].shape, [None if index is None else call.values(index) for index in indices])
+
+
+def _fits_any(value: Tensor, tensor: Tensor, mask: Tensor) -> bool:
+    """Whether `tensor[mask] = value` means the same however many elements the mask picks."""
+    return value.numel() == 1 or value.dim() <= tensor.dim() - mask.dim()
 
 
 def _index_put(call: Call) -> Sequence[np.ndarray]:
     tensor, (mask, *others), value = call.args[:3]
     accumulate = call.named("accumulate", False)
-    if mask is not None and mask.dtype == torch.bool and not others and value.numel() == 1 and not accumulate:
+    if (
+        mask is not None
+        and mask.dtype == torch.bool
+        and not others
+        and not accumulate
+        and _fits_any(value, tensor, mask)
+    ):
         masks = call.values(mask).reshape(*mask.shape, *[1] * (tensor.dim() - mask.dim()))
         return [each(Value.select, masks, call.values(value, tensor.dtype), call.values(tensor))]
     return call.write_at(_indices(call), call.values(value), wrap=True, accumulate=accumulate)
@@ -190,8 +203,6 @@ LOWERINGS: dict[str, Lowering] = {
 
 
 def lowering_for(func: Any, name: str) -> Lowering:
-    if name == "_local_scalar_dense":
-        raise CannotFuse(f"the step reads a tensor's value in Python ({func}), as `if`, `.item()` and `one_hot` do")
     if name not in LOWERINGS or func._overloadname == "decimals":
         raise CannotFuse(f"it has no lowering for {func}")
     return LOWERINGS[name]

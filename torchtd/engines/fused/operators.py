@@ -53,15 +53,31 @@ def absolute(x: Value) -> Value:
     return x.apply("fabs") if x.dtype.is_floating_point else (x < 0).select(-x, x)
 
 
+def _truncated(a: Value, b: Value) -> tuple[Value, Value]:
+    """The quotient towards zero and what is left. The two whole-number divisions that kill a process are avoided."""
+    if a.dtype.is_floating_point:
+        return (a / b).apply("trunc"), a.apply("rem", b)
+    if a.program.constant(b) not in (None, 0, -1):
+        return a / b, a.apply("rem", b)
+    zero = a.program.bound(b.eq(0), 1, "a whole number in the env, rule or policy is divided by zero").to(b.dtype)
+    negating = b.eq(-1) if b.dtype.is_signed else a.program.const(False, BOOL)
+    safe = negating.select(b.like(1), b) + zero  # `zero` is 0, and makes the division wait for the check
+    return negating.select(-a, a / safe), a.apply("rem", safe)
+
+
+def _wrong_sign(rest: Value, divisor: Value) -> Value:
+    return rest.ne(0) & ((rest < 0) ^ (divisor < 0))
+
+
 def remainder(a: Value, b: Value) -> Value:
-    rest = a.apply("rem", _divisor(b))
+    rest = _truncated(a, b)[1]
     return _wrong_sign(rest, b).select(rest + b, rest)
 
 
 def floor_divide(a: Value, b: Value) -> Value:
-    rest = a.apply("rem", _divisor(b))
+    quotient, rest = _truncated(a, b)
     if not a.dtype.is_floating_point:
-        return a / _divisor(b) - _wrong_sign(rest, b).to(a.dtype)
+        return quotient - _wrong_sign(rest, b).to(a.dtype)
     quotient = (a - rest) / b - _wrong_sign(rest, b).to(a.dtype)  # as Python and torch do it, which is not floor(a / b)
     whole = quotient.apply("floor")
     return b.eq(0).select(a / b, (quotient - whole > 0.5).select(whole + 1, whole))
@@ -70,19 +86,7 @@ def floor_divide(a: Value, b: Value) -> Value:
 def divide(a: Value, b: Value, rounding_mode: str | None = None) -> Value:
     if rounding_mode == "floor":
         return floor_divide(a, b)
-    return rounded("trunc", a / _divisor(b)) if rounding_mode else a / b
-
-
-def _wrong_sign(rest: Value, divisor: Value) -> Value:
-    return rest.ne(0) & ((rest < 0) ^ (divisor < 0))
-
-
-def _divisor(b: Value) -> Value:
-    """Whole-number division by zero would kill the process: raise instead."""
-    if b.dtype.is_floating_point or b.program.constant(b):
-        return b
-    checked = b.program.bound(b.eq(0), 1, "a whole number in the env, rule or policy is divided by zero")
-    return b.eq(0).select(checked.to(b.dtype) + 1, b)
+    return _truncated(a, b)[0] if rounding_mode else a / b
 
 
 def rounded(how: str, x: Value) -> Value:
@@ -102,7 +106,11 @@ def power(base: Value, exponent: Value) -> Value:
     if known in (0, 1, 2, 3) or (known is not None and not base.dtype.is_floating_point and 0 <= known <= 64):
         return functools.reduce(Value.__mul__, [base] * int(known), base.like(1))
     if not base.dtype.is_floating_point:
-        raise CannotFuse("it has no powers of whole numbers with a varying exponent")
+        if base.program.constant(base) == -1:
+            return base.like(1) - (exponent & 1) * 2
+        if base.program.constant(base) == 2:
+            return shift("shl", base.like(1), exponent)
+        raise CannotFuse("it has powers of whole numbers only for a fixed exponent, or a base of 2 or -1")
     return base.apply("sqrt") if known == 0.5 else base.apply("pow", exponent)
 
 
@@ -134,11 +142,10 @@ ELEMENTWISE: dict[str, Callable[..., Value]] = {
     "div": divide,
     "floor_divide": floor_divide,
     "remainder": remainder,
-    "fmod": lambda a, b: a.apply("rem", _divisor(b)),
+    "fmod": lambda a, b: _truncated(a, b)[1],
     "neg": Value.__neg__,
     "abs": absolute,
-    "sign": lambda x: (x > 0).to(x.dtype) - (x < 0).to(x.dtype),
-    "sgn": lambda x: (x > 0).to(x.dtype) - (x < 0).to(x.dtype),
+    **dict.fromkeys(("sign", "sgn"), lambda x: (x > 0).to(x.dtype) - (x < 0).to(x.dtype)),
     "frac": lambda x: x - x.apply("trunc"),
     "reciprocal": lambda x: x.like(1) / x,
     "rsqrt": lambda x: x.like(1) / x.apply("sqrt"),

@@ -23,8 +23,8 @@ def split(program: Program) -> list[list[int]]:
 
     for _, group in itertools.groupby(live, loop_of):
         unit = list(group)
-        reads = {ops[number].detail[0] for number in unit if ops[number].kind == "load"}
-        writes = {(ops[number].detail[0][0], ops[number].detail[2]) for number in unit if ops[number].kind in WRITES}
+        reads = {ops[number].detail.array for number in unit if ops[number].kind == "load"}
+        writes = {(ops[number].detail.array, ops[number].operator) for number in unit if ops[number].kind in WRITES}
         reads = {array for array in reads if program.arrays[array].rows == "learner"}
         writes = {write for write in writes if program.arrays[write[0]].rows == "learner"}
         dirty = {array for array, _ in written}

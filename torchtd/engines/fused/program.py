@@ -2,6 +2,7 @@
 
 import contextlib
 import struct
+from collections import Counter
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -13,7 +14,9 @@ from torchtd.errors import CannotFuse
 BOOL, INT32, INT64 = torch.bool, torch.int32, torch.int64
 DTYPES = (BOOL, torch.uint8, torch.int8, torch.int16, INT32, INT64, torch.float32, torch.float64)
 WRITES = ("store", "accumulate")
-EFFECTS = (*WRITES, "set", "find", "keep")
+EFFECTS = (*WRITES, "set", "find", "keep", "bound")
+LANES = 2  # traced side by side, which shows whether one reads the other
+MAX_OPS = 20_000  # beyond this, compiling takes longer than most runs
 
 
 class Array(NamedTuple):
@@ -32,23 +35,31 @@ class ListArrays(NamedTuple):
     columns: tuple[int, ...]
 
 
+class Element(NamedTuple):
+    """A place in each lane's row of an array, to which a load or a store adds its index."""
+
+    array: int
+    offset: int
+
+
 class Op(NamedTuple):
-    """Arithmetic kinds are named as in `instructions`. The others, with their `args` and their `detail`:
+    """Arithmetic kinds are named as in `instructions`. The others, as kind(args; detail):
 
-    const (; bits)          width (; array)          bound (index, size; message)
-    get (; array, element, version) and set (value; array, element): small state, which may stay in registers
-    load (index; array, offset, version) and store or accumulate (index, value; array, offset): any other
-    when (mask): opens a scope that is skipped if no lane has the mask
-    find (key, mask; lists)                each (mask; lists): opens a scope that runs for each entry, and in it:
-    cursor, kept: where the entry is read and written      keep (flag): whether the entry stays
-
-    The detail of an effect is (the detail above, its place among the effects, the tensor operator it came from).
+    const(; bits)          width(; array)          bound(index, size; message)
+    get(; element) and set(value; element): small state, which may stay in registers
+    load(index; element), and store or accumulate(index, value; element): any other
+    when(mask): opens a scope that is skipped if no lane has the mask
+    find(key, mask; lists)
+    each(mask; lists): opens a scope that runs for each entry. In it, cursor and kept are where the entry is read and
+        written, and keep(flag) says whether it stays
     """
 
     kind: str
     dtype: torch.dtype
     args: tuple[int, ...]
     detail: Any
+    version: int  # of the memory that a read sees, or an effect's place among the effects
+    operator: int  # for an effect, the tensor operator that it came from
     scope: tuple[int, ...]  # the `when` and `each` operations that it is inside, outermost first
 
 
@@ -58,28 +69,53 @@ class Program:
         self.arrays: list[Array] = []
         self.messages: list[str] = []  # of the errors that `bound` operations raise
         self.scope: tuple[int, ...] = ()
+        self.operator = 0  # counts tensor operators: the writes of one do not wait for each other
+        self._effects: list[list[int]] = [[] for _ in range(LANES)]
         self._known: dict[tuple[Any, ...], int] = {}
         self._constants: dict[int, Any] = {}
         self._below: dict[int, int] = {}  # values known to lie in 0 .. n - 1
 
-    def add(self, kind: str, dtype: torch.dtype, args: tuple[int, ...] = (), detail: Any = None) -> int:
-        """The number of this operation, which is appended unless an equal one is in sight."""
-        key = (kind, dtype, args, detail)
-        number = self._known.get(key)
-        if number is None or not self.in_sight(number):
-            if not all(map(self.in_sight, args)):
-                raise CannotFuse("a value computed inside `when` or `each` is used after it")
-            number = self._known[key] = len(self.ops)
-            self.ops.append(Op(kind, dtype, args, detail, () if kind in ("const", "width") else self.scope))
-        return number
-
-    def op(self, kind: str, dtype: torch.dtype, *args: "Value", detail: Any = None, lane: int | None = None) -> "Value":
+    def op(
+        self,
+        kind: str,
+        dtype: torch.dtype,
+        *args: "Value",
+        detail: Any = None,
+        version: int = 0,
+        lane: int | None = None,
+    ) -> "Value":
+        """The result of an operation, which is appended unless an equal one is in sight."""
         for arg in args:
             if arg.lane is not None and arg.lane != lane:
                 if lane is not None:
                     raise CannotFuse("one environment's result depends on another's")
                 lane = arg.lane
-        return Value(self, self.add(kind, dtype, tuple(arg.number for arg in args), detail), dtype, lane)
+        key = kind, dtype, tuple([arg.number for arg in args]), detail, version
+        number = self._known.get(key)
+        if number is None or not self._in_sight(number):
+            if not all(map(self._in_sight, key[2])):
+                raise CannotFuse("a value computed inside `when` or `each` is used after it")
+            if len(self.ops) > MAX_OPS:
+                raise CannotFuse(f"the step unrolls to more than {MAX_OPS:,} scalar operations")
+            number = self._known[key] = len(self.ops)
+            self.ops.append(
+                Op(*key, self.operator * (kind in WRITES), () if kind in ("const", "width") else self.scope)
+            )
+        return Value(self, number, dtype, lane)
+
+    def effect(self, kind: str, *args: "Value", detail: Any = None, lane: int) -> "Value":
+        """Record an operation that changes something, or opens a scope."""
+        value = self.op(kind, INT32, *args, detail=detail, version=len(self._effects[lane]), lane=lane)
+        self._effects[lane].append(value.number)
+        return value
+
+    def check_lanes_agree(self) -> None:
+        if any(effects != self._effects[0] for effects in self._effects):
+            raise CannotFuse("an environment's result depends on its place in the batch")
+
+    def appends(self) -> Counter[ListArrays]:
+        """The most keys that one step can add to each list."""
+        return Counter(op.detail for op in self.ops if op.kind == "find")
 
     def const(self, number: Any, dtype: torch.dtype) -> "Value":
         if dtype not in DTYPES:
@@ -141,7 +177,7 @@ class Program:
     def by_need(self, numbers: list[int]) -> Iterator[int]:
         """Operations of one scope, with each piece of arithmetic put off until it is needed, which spares registers."""
         waiting = set(numbers)
-        stack = [*(n for n in numbers if self.ops[n].kind in (*EFFECTS, "get", "load", "bound")), *numbers][::-1]
+        stack = [*(n for n in numbers if self.ops[n].kind in (*EFFECTS, "get", "load")), *numbers][::-1]
         while stack:
             if needs := [arg for arg in self.ops[stack[-1]].args if arg in waiting]:
                 stack.append(needs[0])
@@ -149,7 +185,7 @@ class Program:
                 waiting.remove(number)
                 yield number
 
-    def in_sight(self, number: int) -> bool:
+    def _in_sight(self, number: int) -> bool:
         scope = self.ops[number].scope
         return scope == self.scope[: len(scope)]
 

@@ -7,14 +7,15 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from torchtd import primitives
 from torchtd.engines.base import Steppable
+from torchtd.engines.fused.decompositions import DECOMPOSITIONS
+from torchtd.engines.fused.escapes import Escapes, python_unchanged
 from torchtd.engines.fused.lowering import IGNORES_VALUES, Call, lowering_for, tensors_in
-from torchtd.engines.fused.program import INT32, ListArrays, Program
-from torchtd.engines.fused.shadow import LANES, Shadows, each
+from torchtd.engines.fused.program import INT32, LANES, ListArrays, Program
+from torchtd.engines.fused.shadow import Shadows, each
 from torchtd.errors import CannotFuse
 
 
@@ -30,28 +31,13 @@ def trace(batch: Steppable) -> Trace:
     shadows = Shadows(program, batch.state)
     token = primitives.twin.set(_Twins(shadows))
     try:
-        with np.errstate(all="ignore"), _Escapes(shadows), _Operators(shadows):
+        with np.errstate(all="ignore"), python_unchanged(batch), Escapes(shadows), _Operators(shadows):
             batch.step()
     finally:
         primitives.twin.reset(token)
     shadows.finish()
     running = next(array for array, slot in enumerate(batch.state.slots) if slot.tensor is batch.running)
     return Trace(program, shadows.constants, running)
-
-
-class _Escapes(TorchFunctionMode):
-    """Catches the ways out of torch that pass no operator, and would freeze the example's values into the program."""
-
-    WAYS_OUT = frozenset({Tensor.tolist, Tensor.numpy, Tensor.__array__, Tensor.__dlpack__, Tensor.__repr__})
-
-    def __init__(self, shadows: Shadows) -> None:
-        super().__init__()
-        self._shadows = shadows
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func in self.WAYS_OUT and self._shadows.is_traced(args[0]):
-            raise CannotFuse(f"the step reads a tensor's values in Python, by {func.__name__}")
-        return func(*args, **(kwargs or {}))
 
 
 class _Operators(TorchDispatchMode):
@@ -65,6 +51,9 @@ class _Operators(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         shadows, kwargs = self._shadows, kwargs or {}
+        if _is_composite(func):  # autograd has expanded these, except inside a decomposition
+            with self:
+                return func.decompose(*args, **kwargs)
         name, in_place, is_view, is_random = _describe(func)
         if is_view:
             result = func(*args, **kwargs)
@@ -77,6 +66,9 @@ class _Operators(TorchDispatchMode):
         if isinstance(target, Tensor) and target.numel() and not shadows.may_change(target):
             raise CannotFuse(f"{func} changes a tensor that is not part of the learner's state")
         traced = name not in IGNORES_VALUES and any(map(shadows.is_traced, tensors_in([*args, *kwargs.values()])))
+        if traced and name in DECOMPOSITIONS and target is None:
+            with self:
+                return DECOMPOSITIONS[name](*args, **kwargs)
         lower = lowering_for(func, name) if traced else None
         if lower and isinstance(target, Tensor):
             shadows.freeze(target)
@@ -86,13 +78,18 @@ class _Operators(TorchDispatchMode):
         for output in outputs:
             shadows.own(output)
         if lower and outputs[0].numel():
-            shadows.operator += 1
+            shadows.program.operator += 1
             try:
                 for output, values in zip(outputs, lower(call), strict=False):
                     shadows.write(output, values)
             except CannotFuse as error:
                 raise CannotFuse(f"in {func}, {error}") from None
         return result
+
+
+@functools.cache
+def _is_composite(func: Any) -> bool:
+    return func.has_kernel_for_dispatch_key(torch._C.DispatchKey.CompositeImplicitAutograd)
 
 
 @functools.cache
@@ -125,7 +122,7 @@ class _Twins:
         arrays = self._arrays(lists)
         pairs = enumerate(zip(self._shadows.read(key), self._shadows.read(where), strict=True))
         found = [
-            self._shadows.effect("find", key.to(INT32), mask, detail=arrays, lane=lane) for lane, (key, mask) in pairs
+            self._program.effect("find", key.to(INT32), mask, detail=arrays, lane=lane) for lane, (key, mask) in pairs
         ]
         self._changed(lists)
         return self._tensor(np.array(found), torch.int64)
@@ -147,7 +144,7 @@ class _Twins:
             for tensor, values in zip(tensors, [keys, *(shadows.read(column)[:, 0] for column in new)], strict=True):
                 shadows.pointer(tensor).write_rows(kept, values)
             for lane, stays in enumerate(shadows.read(primitives.any_nonzero(new))[:, 0]):
-                shadows.effect("keep", stays, detail=None, lane=lane)
+                program.effect("keep", stays, lane=lane)
         self._changed(lists)
 
     def _arrays(self, lists: primitives.Lists) -> ListArrays:
