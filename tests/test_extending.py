@@ -11,7 +11,7 @@ from numpy.testing import assert_allclose
 
 import torchtd as td
 from scripts.own_env_and_rule import SlipperyGrid, SurpriseSarsa
-from tests.tasks import spied
+from tests.tasks import random_mdp, spied
 from torchtd.errors import CannotFuse, OutOfRange
 
 
@@ -241,3 +241,26 @@ def test_an_entry_out_of_range_is_an_error(states, engine):
 def test_inference_mode_keeps_the_fused_engine():
     with torch.inference_mode():
         assert td.train(td.envs.RandomWalk(), td.TD(), steps=5).engine == "fused"
+
+
+@dataclasses.dataclass(frozen=True)
+class Bands(td.Features):
+    width: float = 2.0
+
+    def count(self, n_observations):
+        return n_observations
+
+    def active(self, obs):
+        return (obs[:, None] / self.width[:, None]).long()
+
+
+@pytest.mark.parametrize("rule", [td.TD(), td.QLearning()], ids=["prediction", "control"])
+def test_a_feature_maps_setting_can_be_swept(rule):
+    env = random_mdp(0, actions=3 * rule.control)
+    swept = td.train(env, rule, features=Bands(td.Sweep([1, 4])), seeds=2, steps=200)
+    table, wide = (td.train(env, rule, features=features, seeds=2, steps=200) for features in (td.Table(), Bands(4)))
+    assert torch.equal(swept.values[1], wide.weights[:, torch.arange(12) // 4])
+    for place, alone in enumerate((table, wide)):
+        assert torch.equal(swept.values[place], alone.values)
+        score = (lambda result: result.greedy_return()) if rule.control else (lambda result: result.curves["rms"])
+        assert_allclose(score(swept)[place], score(alone))

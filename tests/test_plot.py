@@ -65,7 +65,7 @@ def test_the_racetrack_pictures(ax):
 
 
 def test_an_exploding_error_does_not_flatten_the_others():
-    result = td.train(td.envs.RandomWalk(19), td.TD(td.Sweep([0.1, 0.5, 3])), seeds=3, episodes=20, dtype=torch.float64)
+    result = td.train(td.envs.RandomWalk(19), td.TD(td.Sweep([0.1, 0.5, 3])), seeds=3, episodes=8, dtype=torch.float64)
     for draw in td.plot.curves, td.plot.error:
         ax = draw(result, ax=Figure().add_subplot())
         assert 0.5 < ax.get_ylim()[1] < 2

@@ -127,6 +127,7 @@ def test_an_interrupt_stops_the_threads():
         (lambda: td.train(TRACK, td.QLearning(), steps=1, seeds=10**11), "learners need .* fewer seeds"),
         (lambda: td.train(td.envs.RandomWalk(10**9), td.TD(), steps=1, seeds=10**4), "memory"),
         (lambda: td.solve(td.envs.RandomWalk(5, (0, td.Sweep([1, 2])))), "one value of rewards"),
+        (lambda: td.envs.Batch(TRACK, 2).step([0.5, 1]), "action must be"),
         (lambda: td.evaluate(TRACK), "policy must be a fixed one"),
     ],
 )

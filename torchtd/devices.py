@@ -36,5 +36,5 @@ def check_dtype(dtype: Any) -> torch.dtype:
 
 
 def plain_tensors(function: Callable[P, R]) -> Callable[P, R]:
-    """Run without autograd, and outside any inference mode of the caller's, whose tensors cannot be checked for changes."""
+    """Run without autograd, and outside inference mode, whose tensors cannot be checked for changes."""
     return torch.inference_mode(False)(torch.no_grad()(function))

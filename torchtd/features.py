@@ -5,7 +5,7 @@ import dataclasses
 from torch import Tensor
 
 from torchtd.errors import SettingError
-from torchtd.primitives import in_range, ordered_sum
+from torchtd.primitives import in_range
 from torchtd.settings import Component
 
 
@@ -44,8 +44,3 @@ def encode(features: Features, obs: Tensor, count: int) -> Tensor:
     """The active features, checked, so that a bad observation is an error and never a stray write."""
     what = "an observation of the env" if isinstance(features, Table) else "an active feature"
     return in_range(features.active(obs.clone()).long(), count, what)
-
-
-def values_at(features: Features, weights: Tensor, obs: Tensor) -> Tensor:
-    """Every learner's values for the same observations: [learner, feature, ...] gives [learner, observation, ...]."""
-    return ordered_sum(weights[:, encode(features, obs, weights.shape[1]).T])

@@ -1,6 +1,5 @@
 """Turns `record=` into the curves of a training run."""
 
-import functools
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -10,8 +9,9 @@ from torch import Tensor
 
 from torchtd.entries import DENSE_LIMIT
 from torchtd.errors import NeverTerminates, SettingError, warn
-from torchtd.features import Table, values_at
+from torchtd.features import Table
 from torchtd.job import Job
+from torchtd.predicting import predict
 from torchtd.recording import EPISODE_METRICS, mean_square
 from torchtd.runner import Probe
 from torchtd.sweep import RESERVED, Grid
@@ -55,10 +55,13 @@ def rms_recording(job: Job, required: bool) -> tuple[dict[str, Probe], Tensor | 
     features = job.settings.features
     if isinstance(features, Table) and job.envs == 1 and job.n_features <= DENSE_LIMIT:
         return {}, exact
-    predict = functools.partial(values_at, features, obs=torch.arange(exact.shape[1], device=job.device))
-    return {
-        "rms": lambda weights: mean_square(weights if isinstance(features, Table) else predict(weights), exact)
-    }, None
+    every = torch.arange(exact.shape[1], device=job.device)
+
+    def probe(weights: Tensor) -> Tensor:
+        values = weights if isinstance(features, Table) else predict(job.grid, job.settings, weights, every)
+        return mean_square(values, exact)
+
+    return {"rms": probe}, None
 
 
 def _exact_values(job: Job) -> Tensor:

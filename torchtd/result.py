@@ -10,10 +10,10 @@ from torch import Tensor
 
 from torchtd.envs.base import Environment, model_of
 from torchtd.errors import SettingError
-from torchtd.features import Features, Table, encode, values_at
+from torchtd.features import Features, Table
 from torchtd.job import Settings
 from torchtd.policies import EpsilonGreedy, Fixed, greedy
-from torchtd.primitives import ordered_sum
+from torchtd.predicting import predict, values_at
 from torchtd.sweep import Grid
 
 if TYPE_CHECKING:
@@ -128,7 +128,7 @@ class Result:
         if self.states is not None:
             obs = self._state_numbers(obs)
         obs = torch.as_tensor(obs, device=self.weights.device)
-        values = values_at(self.settings.features, self._by_learner(self.weights), torch.atleast_1d(obs))
+        values = predict(self.grid, self.settings, self._by_learner(self.weights), torch.atleast_1d(obs))
         return values.reshape(*self.grid.shape, *values.shape[1 if obs.dim() else 2 :])
 
     def drop_weights(self) -> None:
@@ -155,19 +155,16 @@ class Result:
 
         weights = self._by_learner(self.weights).cpu()
 
-        def best(learners: np.ndarray, obs: np.ndarray) -> np.ndarray:
-            active = encode(self.settings.features, torch.from_numpy(obs), weights.shape[1])
-            rows = torch.from_numpy(learners)[..., None] * weights.shape[1] + active
-            values = weights.flatten(0, 1).index_select(0, rows.ravel()).view(-1, active.shape[1], self.n_actions)
-            return greedy(ordered_sum(values)).view(*rows.shape[:-1], -1).numpy()
+        def best(features: Features, learners: np.ndarray, obs: np.ndarray) -> np.ndarray:
+            return greedy(values_at(features, weights, torch.from_numpy(learners), torch.from_numpy(obs))).numpy()
 
         found = np.full((2, self.grid.size), np.nan)
         sound = np.flatnonzero(~self.summary_arrays["diverged"])
-        for group in self.grid.groups(sound, ("env",), ("max_episode_steps",)) if len(sound) else ():
+        for group in self.grid.groups(sound, ("env",), ("features",), ("max_episode_steps",)) if len(sound) else ():
             one = self.grid.pick(self.settings, int(sound[group[0]]))
             assert one.env is not None
             mdp, horizon = model_of(one.env, "greedy_return()"), int(one.max_episode_steps or GREEDY_HORIZON)
-            found[:, sound[group]] = greedy_returns(mdp, best, sound[group], horizon)
+            found[:, sound[group]] = greedy_returns(mdp, functools.partial(best, one.features), sound[group], horizon)
         self.greedy_arrays = found
         return found
 

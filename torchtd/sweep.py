@@ -134,6 +134,15 @@ def on_device(value: Any, dtype: torch.dtype, device: torch.device) -> Any:
     return value
 
 
+def repeated(component: C, count: int, dtype: torch.dtype, device: torch.device) -> C:
+    """Give a component without sweeps the form that it has in a step of `count` environments."""
+
+    def column(path: Path, value: Setting, real: bool) -> Tensor:
+        return torch.full((count,), float(value), dtype=dtype, device=device)
+
+    return replace_settings(on_device(component, dtype, device), column)
+
+
 def _axis_names(paths: list[Path]) -> list[str]:
     """Name an axis after its field, and also after its argument where that alone would be ambiguous."""
     short = ["_".join(map(str, path[1:] or path)) for path in paths]

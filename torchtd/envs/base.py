@@ -34,7 +34,8 @@ class Environment(Component):
     else:
         n_observations, n_actions, gamma, max_episode_steps = None, 0, 1.0, None
 
-    def __init_subclass__(cls) -> None:
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
         if vars(cls).keys() & {"reset", "step", "observation"} and "model" not in vars(cls):
             cls.model = Environment.model  # type: ignore[method-assign]  # the parent's would describe another task
 

@@ -5,10 +5,11 @@ from torch import Tensor
 
 from torchtd.devices import check_device, check_dtype
 from torchtd.envs.base import MAX_STEPS, Environment, check_env, move, observe, select_state, start
+from torchtd.errors import SettingError
 from torchtd.noise import Noise
 from torchtd.primitives import in_range
-from torchtd.settings import check_count, replace_settings, require_single
-from torchtd.sweep import on_device
+from torchtd.settings import check_count, require_single
+from torchtd.sweep import repeated
 
 
 class Batch:
@@ -31,9 +32,7 @@ class Batch:
         limit = env.max_episode_steps if max_episode_steps is None else max_episode_steps
         self._limit = MAX_STEPS if limit is None else check_count("max_episode_steps", limit, MAX_STEPS)
         self.noise = Noise.from_seed(seed, size, dtype, device)
-        self._env = replace_settings(
-            on_device(env, dtype, device), lambda _, value, real: self.noise.full(float(value))
-        )
+        self._env = repeated(env, size, dtype, device)
         self.state = start(self._env, self.noise)
         self._age = self.noise.full(0)
 
@@ -45,8 +44,10 @@ class Batch:
     def step(self, action: Tensor | None = None) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         """Return the next observation (before any reset), the reward, `terminated` and `truncated`."""
         if self._env.n_actions:
-            action = torch.as_tensor(action, device=self._age.device).expand(len(self.noise))
-            action = in_range(action.long(), self._env.n_actions, "an action")
+            action = None if action is None else torch.as_tensor(action, device=self._age.device)
+            if action is None or action.is_floating_point() or action.shape not in ((), self._age.shape):
+                raise SettingError(f"action must be one whole number, or one for each of {len(self._age)} environments")
+            action = in_range(action.long().expand(len(self._age)), self._env.n_actions, "an action")
         after, reward, terminated = move(
             self._env, self.state, self.noise.full(0) if action is None else action, self.noise
         )
