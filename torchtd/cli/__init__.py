@@ -29,6 +29,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         with warnings.catch_warnings():
             warnings.showwarning = _show_warning
             importlib.import_module(f"{__name__}.{command}").main(argv[1:])
+    except BrokenPipeError:  # the reader, such as `head`, has had enough
+        return 141
     except (TorchTDError, OSError, MemoryError) as error:
         print(f"torchtd: error: {' '.join(str(error).split()) or type(error).__name__}", file=sys.stderr)
         return 2

@@ -29,13 +29,13 @@ def main(argv: Sequence[str]) -> None:
     dtype, began = getattr(torch, arguments.pop("dtype")), time.perf_counter()
     result = td.train(env, rule, policy=policy, dtype=dtype, out=folder, **arguments)
     steps, seconds = result.summary["steps"].sum().item(), time.perf_counter() - began
-    print(f"{result.grid.size:,} learner(s), {steps:,} steps, {seconds:.1f} s, {result.engine} engine\n")
     table = td.analysis.table(result)
-    show(table)
     table.to_csv(folder / "table.csv", index=False)
     from torchtd.plot.files import write_pictures
 
     write_pictures(result, folder)
+    print(f"{result.grid.size:,} learner(s), {steps:,} steps, {seconds:.1f} s, {result.engine} engine\n")
+    show(table)
     print(f"\nwrote {folder}")
 
 
