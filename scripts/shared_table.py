@@ -3,7 +3,7 @@
 import torchtd as td
 
 env = td.envs.Racetrack()
-result = td.train(env, td.QLearning(alpha=0.5), envs=4096, steps=20_000)
+result = td.train(env, td.QLearning(alpha=0.5), envs=4096, steps=5_000)
 
 print(f"greedy return {result.greedy_return().item():.2f}")
 print(f"optimum       {td.solve(env, gamma=1.0).start_value:.2f}")

@@ -265,7 +265,7 @@ class TestSharedWeights:
         assert torch.equal(result.values, 2 * result.weights)
 
     def test_q_learning_on_4096_tracks_reaches_the_optimum(self):
-        result = td.train(td.envs.Racetrack(), td.QLearning(alpha=0.5), envs=4096, steps=20_000)
+        result = td.train(td.envs.Racetrack(), td.QLearning(alpha=0.5), envs=4096, steps=5_000)
         assert result.greedy_return().item() == pytest.approx(-13.7, abs=1e-9)
 
 

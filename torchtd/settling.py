@@ -75,10 +75,9 @@ class _Newton:
         self._allowed = (
             np.tile(logged_actions(visits).numpy(), (learners // len(visits), 1, 1)) if self._greedy else None
         )
+        going = ~log.terminated.numpy()
         here, there = (
-            (dataset * entries + obs.long().numpy() * self._actions + action.numpy() % self._actions)[
-                ~log.terminated.numpy()
-            ]
+            (dataset * entries + obs.long().numpy() * self._actions + action.numpy() % self._actions)[going]
             for obs, action in ((log.obs, log.action), (log.next_obs, log.next_action))
         )
         seen = sparse.coo_array((np.ones(len(here)), (here, there)), shape=(visits.numel(),) * 2).tocsr()
@@ -92,7 +91,7 @@ class _Newton:
         self._chance *= self._greedy | (self._lam < 1)  # uncut returns at λ = 1 do not depend on the values
         # A max can have many fixed points, with cut traces or on a loop that costs nothing. Only small steps find
         # the one that repeated presentation reaches.
-        free = bool((log.reward[~log.terminated] >= 0).any())
+        free = bool((log.reward.numpy()[going] >= 0).any())
         self.path_matters = self._greedy & ((lam > 0) | ((gamma == 1) & free))
         self.reach = 100 * len(log.reward) * float(log.reward.abs().max()) if self._greedy else np.inf
         self._best = np.full((learners, entries // self._actions), -1)
@@ -126,9 +125,8 @@ def _accelerate(
     increment, previous = mean_increment(weights), None
     scale = np.abs(increment).max(1) + np.abs(weights).max(1)
     best, least, idle = weights.copy(), np.full(len(weights), np.inf), np.zeros(len(weights), int)
-    reach = np.minimum(
-        scale / (10 * LEAK), np.abs(weights).max(1) + newton.reach
-    )  # further out, rounding can hide a drift
+    # Further out than this, rounding can hide a drift.
+    reach = np.minimum(scale / (10 * LEAK), np.abs(weights).max(1) + newton.reach)
     for passes in itertools.count():
         error, size = np.abs(increment).max(1), np.abs(weights).max(1)
         error = np.where(size <= reach, error, np.inf)
