@@ -18,10 +18,15 @@ def failed(result: Result) -> "xarray.DataArray":
     return result.summary["diverged"] | result.summary["stuck"]
 
 
+def metrics(result: Result) -> list[str]:
+    """The names of the curves that have one number a bin."""
+    return [name for name, array in result.curve_arrays.items() if array.ndim == 2]
+
+
 def curve(result: Result, metric: str | None = None) -> "xarray.DataArray":
     """One recorded curve. The default is "rms" where it was recorded, and otherwise the first."""
     check_kind("result", result, Result, "what td.train returns")
-    names = [name for name, array in result.curve_arrays.items() if array.ndim == 2]
+    names = metrics(result)
     if not names:
         raise SettingError("this run recorded no curve with one number a bin")
     metric = metric or ("rms" if "rms" in names else names[0])

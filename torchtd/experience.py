@@ -15,6 +15,7 @@ from torchtd.policies import Policy
 from torchtd.primitives import when
 from torchtd.rules import Transition
 from torchtd.schedules import scheduled
+from torchtd.settings import Setting
 from torchtd.state import State, Variable
 from torchtd.weights import Weights
 
@@ -37,9 +38,10 @@ class Simulation:
     """An on-policy rule commits to its next action before its update. Any other action is chosen when it is due."""
 
     def __init__(
-        self, state: State, env: Environment, policy: Policy | None, limit: Tensor | None, on_policy: bool, noise: Noise
+        self, state: State, env: Environment, policy: Policy | None, limit: Setting, on_policy: bool, noise: Noise
     ) -> None:
-        self._env, self._policy, self._limit = env, policy, limit
+        self._env, self._policy = env, policy
+        self._limit = None if limit is None else state.constant(limit, torch.int64)
         self._parts = map_state(lambda part: Variable(state, part), start(env, noise))
         self._committed = Variable(state, noise.full(0)) if on_policy and policy else None
         self._fresh = Variable(state, noise.full(True))  # at an episode's start, where nothing is committed yet

@@ -20,7 +20,7 @@ class Totals:
         self._state, self.flat = state, state.zeros(size, dtype=dtype, per_learner=True)
 
     def at(self, index: Tensor) -> Tensor:
-        return self.flat.gather(1, self._state.by_learner(index)).view(index.shape)
+        return self._state.gather(self.flat, index)
 
     def add(self, index: Tensor, amount: Tensor, live: Tensor) -> None:
         amount = torch.where(live, amount, 0).to(self.flat.dtype)

@@ -12,7 +12,7 @@ from torchtd.budget import STUCK_AFTER, Clock
 from torchtd.devices import plain_tensors
 from torchtd.engines import ENGINES, make_engine
 from torchtd.envs import Environment, FiniteMDP
-from torchtd.envs.base import MAX_STEPS, check_env
+from torchtd.envs.base import check_env, time_limit
 from torchtd.episodes import Episodes
 from torchtd.errors import NeverTerminates, OutOfRange, SettingError
 from torchtd.experience import Simulation
@@ -20,7 +20,7 @@ from torchtd.noise import Noise
 from torchtd.policies import Fixed, Policy, as_policy, check_fixed, sees_states, table_by_state
 from torchtd.settings import check_choice, check_count, require_single
 from torchtd.state import State, free_bytes, readable
-from torchtd.sweep import Grid, seed_axis
+from torchtd.sweep import Grid, check_seed, seed_axis
 
 CPU = torch.device("cpu")
 COLUMNS = ("obs", "action", "reward", "next_obs", "next_action", "terminated")
@@ -47,9 +47,8 @@ def rollout(
     check_fixed(policy, env.n_actions, "td.rollout")
     for part in filter(None, (env, policy)):
         require_single(part, "td.rollout")
-    count, seed = check_count("episodes", episodes, MAX_EPISODES), check_count("seed", seed, 2**63 - 1, low=0)
-    limit = env.max_episode_steps if max_episode_steps is None else max_episode_steps
-    limit = None if limit is None else check_count("max_episode_steps", limit, MAX_STEPS)
+    count, seed = check_count("episodes", episodes, MAX_EPISODES), check_seed("seed", seed)
+    limit = time_limit(env, max_episode_steps)
     mdp = env.model() if isinstance(policy, Fixed) and len(policy.probabilities) != env.n_observations else None
     by_state = mdp if mdp and policy and sees_states(policy, mdp) else None
     task = dataclasses.replace(by_state, observations=None) if by_state else env
@@ -87,8 +86,7 @@ class _Recording:
         grid, numbers = Grid([seed_axis(1)]), np.zeros(lanes, np.int64)
         env, policy = grid.bind(env, numbers, state), policy and grid.bind(policy, numbers, state)
         self._noise = Noise(state.adopt(Noise.from_seed(seed, lanes).counter), state.dtype)
-        limits = None if limit is None else state.constant(limit, torch.int64)
-        self._simulation, self._clock = Simulation(state, env, policy, limits, True, self._noise), Clock(state)
+        self._simulation, self._clock = Simulation(state, env, policy, limit, True, self._noise), Clock(state)
         self._width, self._filled = state.constant(width, torch.int64), state.zeros(dtype=torch.int64)
         self.going, self.running = state.constant(True, torch.bool), state.constant(True, torch.bool)
         obs = self._simulation.observation()

@@ -78,6 +78,10 @@ class State:
         """Regroup [lane, k, ...] as [learner, envs * k, ...], to index a tensor that a learner's lanes share."""
         return tensor.reshape(self.learners, -1, *tensor.shape[2:])
 
+    def gather(self, shared: Tensor, index: Tensor) -> Tensor:
+        """Each lane's entries `index`, [lane, k], of its learner's row."""
+        return shared.gather(1, self.by_learner(index)).view(index.shape)
+
     def by_lane(self, tensor: Tensor) -> Tensor:
         """Repeat each learner's number for each of its lanes."""
         return tensor[:, None].expand(-1, self.envs).reshape(-1)
@@ -118,9 +122,12 @@ class Variable:
     def set(self, value: Tensor | float, where: Tensor | None = None) -> None:
         """Store `value` for the environments in `where`, or for all. One that has stopped keeps what it had."""
         mask = self._state.active if where is None else self._state.masked(where)
-        if mask is not None:
-            value = torch.where(mask.reshape(-1, *[1] * (self._tensor.dim() - 1)), value, self._tensor)
-        self._tensor[...] = value
+        self._tensor[...] = value if mask is None else where_rows(mask, value, self._tensor)
+
+
+def where_rows(mask: Tensor, chosen: Tensor | float, other: Tensor) -> Tensor:
+    """`torch.where` with one flag for each row."""
+    return torch.where(mask.reshape(-1, *[1] * (other.dim() - 1)), chosen, other)
 
 
 def free_bytes(device: torch.device) -> int:

@@ -26,13 +26,17 @@ class Axis(NamedTuple):
     path: Path = ()  # of the swept setting
 
 
+def check_seed(name: str, seed: Any) -> int:
+    return check_count(name, seed, 2**63 - 1, low=0)
+
+
 def seed_axis(seeds: Any) -> Axis:
     if isinstance(seeds, Sweep):
         seeds = seeds.values
     seeds = seeds.tolist() if hasattr(seeds, "tolist") else seeds
     if isinstance(seeds, str) or not isinstance(seeds, Iterable):
         return Axis("seed", range(check_count("seeds", seeds, MAX_SEEDS)))
-    listed = [check_count("each of seeds", seed, 2**63 - 1, low=0) for seed in seeds]
+    listed = [check_seed("each of seeds", seed) for seed in seeds]
     if not listed or len(set(listed)) < len(listed):
         raise SettingError("seeds must be a count, or a list of one or more different seeds")
     return Axis("seed", listed)

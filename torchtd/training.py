@@ -11,7 +11,7 @@ import torch
 from torchtd import storage
 from torchtd.devices import check_device, check_dtype, plain_tensors
 from torchtd.engines import ENGINES
-from torchtd.envs.base import MAX_STEPS, Environment, check_env
+from torchtd.envs.base import MAX_STEPS, Environment, check_env, time_limit
 from torchtd.errors import SettingError
 from torchtd.experience import Simulation
 from torchtd.features import Features, Table
@@ -22,7 +22,7 @@ from torchtd.policies import EpsilonGreedy, Fixed, Policy, as_policy, check_fixe
 from torchtd.result import Result
 from torchtd.rules import Rule
 from torchtd.runner import engine_for, run
-from torchtd.settings import Setting, check_choice, check_count, check_kind, values_of
+from torchtd.settings import Setting, Sweep, check_choice, check_count, check_kind, values_of
 from torchtd.state import State
 from torchtd.sweep import Grid, seed_axis
 
@@ -79,9 +79,8 @@ def train(
     unit = "step" if episodes is None else "episode"
     budget = check_count(f"{unit}s", episodes if steps is None else steps, MAX_STEPS)
     policy, learns_actions = _choose_policy(env, rule, as_policy(policy))
-    limit = env.max_episode_steps if max_episode_steps is None else max_episode_steps
-    for value in values_of(limit) if limit is not None else ():
-        check_count("max_episode_steps", value, MAX_STEPS)
+    limits = [time_limit(env, value) for value in values_of(max_episode_steps)]
+    limit = max_episode_steps if isinstance(max_episode_steps, Sweep) else limits[0]
     settings = Settings(env, rule, policy, Table() if features is None else features, init, limit).checked()
     grid = Grid.over(settings, seed_axis(seeds))
     metrics, probes = parse_record(record, grid)
@@ -134,8 +133,7 @@ class _Acting:
 
     def experience(self, state: State, bound: Settings, learners: np.ndarray, noise: Noise) -> Simulation:
         assert bound.env is not None
-        limit = None if bound.max_episode_steps is None else state.constant(bound.max_episode_steps, torch.int64)
-        return Simulation(state, bound.env, bound.policy, limit, bound.rule.on_policy, noise)
+        return Simulation(state, bound.env, bound.policy, bound.max_episode_steps, bound.rule.on_policy, noise)
 
     def episodes(self, learners: np.ndarray) -> int:
         return self.budget

@@ -109,7 +109,7 @@ class Weights:
         return active * self.actions + in_range(action, self.actions, "an action")[:, None]
 
     def at(self, index: Tensor) -> Tensor:
-        return self.flat.gather(1, self.state.by_learner(index)).view(index.shape)
+        return self.state.gather(self.flat, index)
 
     def column(self, number: Tensor | float) -> Tensor:
         """One number an environment, as [env, 1] in the weights' dtype."""

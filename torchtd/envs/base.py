@@ -10,6 +10,7 @@ from torch import Tensor
 from torchtd.errors import SettingError
 from torchtd.noise import Noise
 from torchtd.settings import Component, Sweep, Varying, check_count, check_kind, check_number
+from torchtd.state import where_rows
 
 if TYPE_CHECKING:
     from torchtd.envs.finite import FiniteMDP
@@ -75,6 +76,12 @@ def check_env(env: Any) -> None:
         check_count("env.max_episode_steps", env.max_episode_steps, MAX_STEPS)
 
 
+def time_limit(env: Environment, max_episode_steps: Any) -> int | None:
+    """The one limit that the user gave, or else the environment's own."""
+    limit = env.max_episode_steps if max_episode_steps is None else max_episode_steps
+    return None if limit is None else check_count("max_episode_steps", limit, MAX_STEPS)
+
+
 def model_of(env: Environment, caller: str) -> "FiniteMDP":
     model = env.model()
     if model is None:
@@ -91,7 +98,7 @@ def map_state(function: Callable[..., Any], state: EnvState, *others: EnvState) 
 
 
 def select_state(mask: Tensor, chosen: EnvState, other: EnvState) -> EnvState:
-    return map_state(lambda a, b: torch.where(mask.reshape(-1, *[1] * (a.dim() - 1)), a, b), chosen, other)
+    return map_state(lambda a, b: where_rows(mask, a, b), chosen, other)
 
 
 def observe(env: Environment, state: EnvState) -> Tensor:

@@ -4,12 +4,12 @@ import torch
 from torch import Tensor
 
 from torchtd.devices import check_device, check_dtype
-from torchtd.envs.base import MAX_STEPS, Environment, check_env, move, observe, select_state, start
+from torchtd.envs.base import MAX_STEPS, Environment, check_env, move, observe, select_state, start, time_limit
 from torchtd.errors import SettingError
 from torchtd.noise import Noise
 from torchtd.primitives import in_range
 from torchtd.settings import check_count, require_single
-from torchtd.sweep import repeated
+from torchtd.sweep import check_seed, repeated
 
 
 class Batch:
@@ -27,10 +27,9 @@ class Batch:
     ) -> None:
         check_env(env)
         require_single(env, "a batch stepped by hand")
-        size, seed = check_count("size", size, 2**31), check_count("seed", seed, 2**63 - 1, low=0)
+        size, seed = check_count("size", size, 2**31), check_seed("seed", seed)
         device, dtype = check_device(device), check_dtype(dtype)
-        limit = env.max_episode_steps if max_episode_steps is None else max_episode_steps
-        self._limit = MAX_STEPS if limit is None else check_count("max_episode_steps", limit, MAX_STEPS)
+        self._limit = time_limit(env, max_episode_steps) or MAX_STEPS
         self.noise = Noise.from_seed(seed, size, dtype, device)
         self._env = repeated(env, size, dtype, device)
         self.state = start(self._env, self.noise)

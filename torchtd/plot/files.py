@@ -6,6 +6,7 @@ from pathlib import Path
 
 from matplotlib.figure import Figure
 
+from torchtd import analysis
 from torchtd.envs import Racetrack
 from torchtd.plot import learning, racetrack
 from torchtd.plot.style import label_of
@@ -21,7 +22,7 @@ def picture(path: Path, width: float = 7, height: float = 4.5) -> Iterator[Figur
 
 def write_pictures(result: Result, folder: Path) -> None:
     """Each curve, the score against each swept setting, and on a racetrack the first sound learner's policy."""
-    metrics = [name for name, array in result.curve_arrays.items() if array.ndim == 2]
+    metrics = analysis.metrics(result)
     for metric in metrics:
         with picture(folder / f"{_file_name(metric)}.png") as figure:
             learning.curves(result, metric, ax=figure.add_subplot())

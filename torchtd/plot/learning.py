@@ -28,7 +28,7 @@ def curves(result: Result, metric: str | None = None, *, ax: Axes | None = None,
     ax, seeds = axes_or_new(ax), result.grid.shape[-1]
     points = data.values.reshape(-1, seeds, len(result.bin_ends))
     failures = {name: result.summary[name].values.reshape(-1, seeds).sum(1) for name in ("diverged", "stuck")}
-    notes = {}
+    dotted = False
     for place, coordinates, colour in _lines(data, result.dims[:-1]):
         present = np.isfinite(points[place])
         count, values = present.sum(0), np.where(present, points[place], 0).astype(np.float64)
@@ -45,11 +45,13 @@ def curves(result: Result, metric: str | None = None, *, ax: Axes | None = None,
         ax.fill_between(result.bin_ends, mean - error, mean + error, color=line.get_color(), alpha=0.2, linewidth=0)
         if not whole.all():
             ax.plot(result.bin_ends[count > 0], mean[count > 0], ":", color=line.get_color())
-            notes["dotted: some learners missing"] = True
-    notes |= {f"{total.sum():,} {name}": True for name, total in failures.items() if total.any()}
-    notes |= {f"{LINE_LIMIT} of {len(points):,} settings": True} if len(points) > LINE_LIMIT else {}
+            dotted = True
+    notes = ["dotted: some learners missing"] if dotted else []
+    notes += [f"{total.sum():,} {name}" for name, total in failures.items() if total.any()]
+    if len(points) > LINE_LIMIT:
+        notes.append(f"{LINE_LIMIT} of {len(points):,} settings")
     if data.name == "rms":
-        notes |= dict.fromkeys(_keep_in_view(ax, points[..., 0]), True)
+        notes += _keep_in_view(ax, points[..., 0])
     finish(ax, result.unit, data.name, "; ".join(notes))
     return ax
 
