@@ -1,6 +1,7 @@
 from . import analysis as analysis
 from . import envs as envs
 from . import experiments as experiments
+from . import gym as gym
 from . import plot as plot
 from .envs.base import Environment as Environment
 from .episodes import Episodes as Episodes
@@ -21,6 +22,7 @@ from .policies import Fixed as Fixed
 from .policies import Policy as Policy
 from .policies import Uniform as Uniform
 from .result import Result as Result
+from .resuming import resume as resume
 from .rollouts import rollout as rollout
 from .rules import TD as TD
 from .rules import MonteCarlo as MonteCarlo

@@ -1,4 +1,4 @@
-"""A checked description of a run, and the assembly of its learners."""
+"""A checked description of a run."""
 
 import dataclasses
 from typing import Any, Protocol
@@ -7,21 +7,19 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchtd.budget import Clock, EpisodeBudget, StepBudget
+from torchtd.assembly import assemble
 from torchtd.envs.base import Environment
 from torchtd.errors import SettingError
 from torchtd.experience import Experience
 from torchtd.features import Features
-from torchtd.memory import Memory
-from torchtd.noise import Noise, stream_keys
+from torchtd.noise import Noise
 from torchtd.policies import Policy
-from torchtd.recording import Recorder, bin_end
+from torchtd.recording import bin_end
 from torchtd.rules import Rule
-from torchtd.settings import Component, Setting, Sweep, Varying, changed, check_kind, given_fields, setting
+from torchtd.settings import Component, Setting, Sweep, Varying, check_kind, given_fields, setting
 from torchtd.state import State
 from torchtd.step import Learners
 from torchtd.sweep import Grid
-from torchtd.weights import Weights
 
 MAX_BINS = 1_000_000
 
@@ -88,37 +86,11 @@ class Job:
     def learners(self, exact: Tensor | None = None) -> Learners:
         """Every learner, at its start. `exact`, [learner, state], has the step itself record the RMS error."""
         state = State(self.grid.size, self.envs, self.dtype, self.device)
-        return self._assemble(state, np.arange(self.grid.size), exact)
+        return assemble(self, state, np.arange(self.grid.size), exact)
 
     def miniature(self, count: int, envs: int, exact: Tensor | None = None) -> Learners:
         """A few learners with the same form as the whole batch. Raises if the whole batch would not fit in memory."""
         state = State(count, min(envs, self.envs), self.dtype, self.device, stands_for=(self.grid.size, self.envs))
         last = min(self.grid.size, 2**62) - 1
         numbers = np.array([last * place // (count - 1) for place in range(count)])
-        return self._assemble(state, numbers, None if exact is None else exact[numbers])
-
-    def _assemble(self, state: State, numbers: np.ndarray, exact: Tensor | None) -> Learners:
-        settings, gamma = self.settings, 1.0 if self.settings.env is None else self.settings.env.gamma
-        if settings.rule.gamma is None and not isinstance(gamma, Sweep):
-            settings = changed(settings, {"rule": changed(settings.rule, {"gamma": float(gamma)})})
-        bound = self.grid.bind(settings, numbers, state)
-        rule = bound.rule
-        if rule.gamma is None and bound.env is not None:
-            rule = changed(rule, {"gamma": bound.env.gamma})
-        seeds = torch.from_numpy(self.grid.seeds(numbers))
-        keys = stream_keys(seeds[:, None], torch.arange(state.envs)).ravel()
-        noise = Noise(state.constant(keys, torch.int64), state.dtype)
-        values = Weights(state, bound.features, self.n_features, self.n_actions, bound.init, self.update)
-        if (allowed := self.source.allowed(numbers)) is not None:
-            values.allowed = state.adopt(allowed)
-        memory, clock = Memory(values), Clock(state)
-        budget = StepBudget(state, clock) if self.unit == "step" else self._episode_budget(state, clock, numbers)
-        experience = self.source.experience(state, bound, numbers, noise)
-        recorder = Recorder(state, self.metrics, self.budget, self.bins, values, exact)
-        kept = self.settings.rule.memory(memory)
-        budget.aim(self.budget)
-        return Learners(state, rule, memory, kept, experience, noise, clock, budget, recorder)
-
-    def _episode_budget(self, state: State, clock: Clock, numbers: np.ndarray) -> EpisodeBudget:
-        episodes = state.constant(self.source.episodes(numbers), torch.int64)
-        return EpisodeBudget(state, clock, episodes, self.source.may_stick)
+        return assemble(self, state, numbers, None if exact is None else exact[numbers])

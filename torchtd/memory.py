@@ -24,7 +24,7 @@ class Totals:
 
     def add(self, index: Tensor, amount: Tensor, live: Tensor) -> None:
         amount = torch.where(live, amount, 0).to(self.flat.dtype)
-        self.flat.scatter_add_(1, self._state.by_learner(index), self._state.by_learner(amount))
+        self._state.accumulate(self.flat, index, amount)
 
 
 class Memory:

@@ -39,7 +39,7 @@ class State:
         self.slots: list[Slot] = []
         self.active: Tensor | None = None  # the lanes that the present step may change; None is all of them
         self._settings: list[tuple[str, Tensor, int]] = []
-        self._free, self._claimed = free_bytes(device), 0
+        self._free, self.bytes_per_learner = free_bytes(device), 0
 
     def adopt(self, tensor: Tensor) -> Tensor:
         """Take in a tensor that has one row a lane."""
@@ -82,6 +82,10 @@ class State:
         """Each lane's entries `index`, [lane, k], of its learner's row."""
         return shared.gather(1, self.by_learner(index)).view(index.shape)
 
+    def accumulate(self, shared: Tensor, index: Tensor, amount: Tensor) -> None:
+        """Add each lane's `amount`, [lane, k, ...], to the entries `index` of its learner's row. Repeats add up."""
+        shared.scatter_add_(1, self.by_learner(index), self.by_learner(amount))
+
     def by_lane(self, tensor: Tensor) -> Tensor:
         """Repeat each learner's number for each of its lanes."""
         return tensor[:, None].expand(-1, self.envs).reshape(-1)
@@ -95,17 +99,17 @@ class State:
         return torch.from_numpy(np.zeros(size, torch.empty(0, dtype=dtype).numpy().dtype))
 
     def _claim(self, row_bytes: int, per_learner: bool) -> None:
-        self._claimed += row_bytes * (1 if per_learner else self.full_envs)
-        if self._claimed * self.full_learners <= self._free:
+        self.bytes_per_learner += row_bytes * (1 if per_learner else self.full_envs)
+        if self.bytes_per_learner * self.full_learners <= self._free:
             return
-        free = f"{self.device} has {readable(self._free)} free"
-        if self._claimed > self._free:
+        free, one = f"{self.device} has {readable(self._free)} free", self.bytes_per_learner
+        if one > self._free:
             raise SettingError(
-                f"one learner with envs={self.full_envs:,} needs over {readable(self._claimed)} of memory, but {free}: "
+                f"one learner with envs={self.full_envs:,} needs over {readable(one)} of memory, but {free}: "
                 "use a smaller env, or fewer envs or bins"
             )
         raise SettingError(
-            f"{self.full_learners:,} learners need over {readable(self._claimed * self.full_learners)} of memory, "
+            f"{self.full_learners:,} learners need over {readable(one * self.full_learners)} of memory, "
             f"but {free}: use fewer seeds or swept values"
         )
 

@@ -1,29 +1,25 @@
 """td.train: learning by acting in an environment."""
 
-import dataclasses
 import os
 from collections.abc import Iterable
 from typing import Any
 
-import numpy as np
 import torch
 
 from torchtd import storage
+from torchtd.acting import Acting, fit_together
 from torchtd.devices import check_device, check_dtype, plain_tensors
 from torchtd.engines import ENGINES
 from torchtd.envs.base import MAX_STEPS, Environment, check_env, time_limit
 from torchtd.errors import SettingError
-from torchtd.experience import Simulation
-from torchtd.features import Features, Table
+from torchtd.features import Features
 from torchtd.job import MAX_BINS, Job, Settings
 from torchtd.metrics import parse_record, rms_recording
-from torchtd.noise import Noise
-from torchtd.policies import EpsilonGreedy, Fixed, Policy, as_policy, check_fixed
+from torchtd.policies import Policy, as_policy
 from torchtd.result import Result
 from torchtd.rules import Rule
 from torchtd.runner import engine_for, run
 from torchtd.settings import Setting, Sweep, check_choice, check_count, check_kind, values_of
-from torchtd.state import State
 from torchtd.sweep import Grid, seed_axis
 
 MAX_ENVS = 2**24  # float32 counts the hits on one entry exactly up to here
@@ -78,18 +74,18 @@ def train(
         raise SettingError("give a budget: either steps or episodes" + (", not both" if steps is not None else ""))
     unit = "step" if episodes is None else "episode"
     budget = check_count(f"{unit}s", episodes if steps is None else steps, MAX_STEPS)
-    policy, learns_actions = _choose_policy(env, rule, as_policy(policy))
+    policy, features, n_features, n_actions = fit_together(env, rule, as_policy(policy), features)
     limits = [time_limit(env, value) for value in values_of(max_episode_steps)]
     limit = max_episode_steps if isinstance(max_episode_steps, Sweep) else limits[0]
-    settings = Settings(env, rule, policy, Table() if features is None else features, init, limit).checked()
+    settings = Settings(env, rule, policy, features, init, limit).checked()
     grid = Grid.over(settings, seed_axis(seeds))
     metrics, probes = parse_record(record, grid)
     job = Job(
         settings=settings,
         grid=grid,
-        source=_Acting(budget, may_stick=limit is None),
-        n_features=settings.features.count(env.n_observations),
-        n_actions=env.n_actions if learns_actions else 0,
+        source=Acting(budget, may_stick=limit is None),
+        n_features=n_features,
+        n_actions=n_actions,
         envs=check_count("envs", envs, MAX_ENVS),
         unit=unit,
         budget=budget,
@@ -101,7 +97,7 @@ def train(
     )
     job.miniature(2, 1)  # refuses what would not fit, before anything large is made
     exact = None
-    if "rms" in metrics or (record is None and not learns_actions):
+    if "rms" in metrics or (record is None and not n_actions):
         rms_probe, exact = rms_recording(job, required=record is not None)
         probes |= rms_probe
     with storage.saving(out) as write:
@@ -110,33 +106,3 @@ def train(
             result.drop_weights()
         write(result)
     return result
-
-
-def _choose_policy(env: Environment, rule: Rule, policy: Policy | None) -> tuple[Policy | None, bool]:
-    """The policy to follow, and whether the values have an action axis."""
-    learns_actions = rule.learns_actions(env.n_actions > 0, policy is not None and not policy.reads_values)
-    if learns_actions and not env.n_actions:
-        raise SettingError(
-            f"rule {type(rule).__name__} learns action values, but env {type(env).__name__} has no actions"
-        )
-    if not learns_actions:
-        check_fixed(policy, env.n_actions, f"rule {type(rule).__name__}")
-    if isinstance(policy, Fixed):
-        policy.table(env.n_observations, env.n_actions)
-    return policy or (EpsilonGreedy() if learns_actions else None), learns_actions
-
-
-@dataclasses.dataclass(frozen=True)
-class _Acting:
-    budget: int
-    may_stick: bool
-
-    def experience(self, state: State, bound: Settings, learners: np.ndarray, noise: Noise) -> Simulation:
-        assert bound.env is not None
-        return Simulation(state, bound.env, bound.policy, bound.max_episode_steps, bound.rule.on_policy, noise)
-
-    def episodes(self, learners: np.ndarray) -> int:
-        return self.budget
-
-    def allowed(self, learners: np.ndarray) -> None:
-        return None

@@ -123,11 +123,12 @@ class Weights:
     def _push(self, index: Tensor, amount: Tensor, hit: Tensor | float, live: Tensor | None) -> None:
         amount = amount.expand(index.shape)
         if not self.state.shared:
-            self.increments.scatter_add_(1, index, amount if live is None else torch.where(live, amount, NOTHING))
+            amount = amount if live is None else torch.where(live, amount, NOTHING)
+            self.state.accumulate(self.increments, index, amount)
             return
         pairs = torch.stack([amount, torch.ones_like(amount) * hit], -1)
         pairs = pairs if live is None else torch.where(live[..., None], pairs, NOTHING)
-        self._pool.scatter_add_(1, self._pool_index(index), self.state.by_learner(pairs))
+        self.state.accumulate(self._pool, index[:, :, None].expand(-1, -1, 2), pairs)
 
     def _settle(self, index: Tensor) -> None:
         """Move the pooled increments into the weights. It changes nothing where none are pooled."""

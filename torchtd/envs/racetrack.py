@@ -12,6 +12,8 @@ from torchtd.envs.tracks import START, WALL, notebook_track
 from torchtd.noise import Noise
 from torchtd.settings import choice, derived
 
+__all__ = ["Racetrack"]
+
 ACCELERATIONS = np.array([(up, right) for up in (-1, 0, 1) for right in (-1, 0, 1)])
 TOP_SPEED = 5
 STEP_REWARD, CRASH_REWARD, FINISH_REWARD = -1.0, -5.0, 0.0

@@ -1,6 +1,8 @@
 """Pictures. Each function draws on the matplotlib axes or figure that it is given, or on a new one, and returns it."""
 
+from torchtd.plot import racetrack
 from torchtd.plot.learning import curves, error
-from torchtd.plot.racetrack import episodes, policy, track
+from torchtd.plot.racetrack import *  # noqa: F403
 
-__all__ = ["curves", "episodes", "error", "policy", "track"]
+__all__ = ["curves", "error"]
+__all__ += racetrack.__all__

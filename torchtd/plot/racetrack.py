@@ -17,6 +17,8 @@ from torchtd.plot.style import axes_or_new, legend, new_figure
 from torchtd.policies import Policy, table_by_state
 from torchtd.settings import check_kind
 
+__all__ = ["episodes", "policy", "track"]
+
 CELLS = {"wall": "#3b4252", "road": "#f2f2f2", "start": "#56b4e9", "finish": "#009e73"}
 # In the order of ACCELERATIONS: reds slow the car's climb and blues speed it up; darker is further right.
 ACTIONS = ("#fcbba1", "#fb6a4a", "#a50f15", "#fff3b0", "#e9c46a", "#9c7a1e", "#c6dbef", "#6baed6", "#08519c")
