@@ -102,3 +102,21 @@ def test_tied_actions_do_not_trap_the_optimal_policy():
     env = mdp_of((0, 0, 0, 0), (0, 1, 1, -1), (1, 0, 0, 0), (1, 1, 0, 1))
     solution = td.solve(env)
     assert solution.v.tolist() == td.evaluate(env, solution.policy).v.tolist() == [0, 1]
+
+
+@pytest.mark.parametrize("steps", [1, 2, 7])
+def test_values_within_a_time_limit_against_matrix_powers(steps):
+    env, policy = random_mdp(0), np.random.default_rng(0).dirichlet(np.ones(3), 12)
+    moves, rewards = dense_model(env)
+    onward = 0.9 * np.einsum("sat,tb->satb", moves, policy).reshape(36, 36)
+    q = sum(np.linalg.matrix_power(onward, step) @ rewards.ravel() for step in range(steps)).reshape(12, 3)
+    solution = td.evaluate(env, policy, gamma=0.9, max_episode_steps=steps)
+    assert_allclose(solution.q, q, atol=1e-12)
+    assert solution.start_value == pytest.approx(env.start @ (policy * q).sum(1))
+
+
+def test_a_time_limit_gives_an_endless_policy_a_value():
+    env = mdp_of((0, 0, 0, -1), (0, 1, None, -5))
+    assert td.evaluate(env, [0], max_episode_steps=200).start_value == -200
+    with pytest.raises(td.SettingError, match="max_episode_steps"):
+        td.evaluate(env, [0], max_episode_steps=0)

@@ -14,9 +14,10 @@ from torchtd.exact import graphs
 from torchtd.exact.linear import bellman_solver
 from torchtd.exact.model import Model
 from torchtd.policies import Fixed, Policy, as_policy, check_fixed, table_by_state
-from torchtd.settings import Sweep, check_number, is_number, require_single
+from torchtd.settings import Sweep, check_count, check_number, is_number, require_single
 
 TIE = 1e-12  # action values this close, relative to the largest value, count as equal
+MAX_HORIZON = 1_000_000  # steps
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,14 +30,24 @@ class Solution:
     start_value: float
 
 
-def evaluate(env: Environment, policy: Any = None, *, gamma: float | None = None) -> Solution:
-    """The exact values of a fixed policy, at the environment's discount unless `gamma` is given."""
+def evaluate(
+    env: Environment, policy: Any = None, *, gamma: float | None = None, max_episode_steps: int | None = None
+) -> Solution:
+    """The exact values of a fixed policy, at the environment's discount unless `gamma` is given.
+
+    With `max_episode_steps`, a value counts only that many steps. Without it nothing is cut, even where the environment
+    has a time limit, because those are the values that a TD rule learns.
+    """
     mdp, gamma = _task(env, gamma, "td.evaluate")
     policy, model = as_policy(policy), Model.of(mdp)
     check_fixed(policy, mdp.n_actions, "td.evaluate")
-    values = chain_values(model.under(table_by_state(policy, mdp)) if policy else model, gamma)
+    chain = model.under(table_by_state(policy, mdp)) if policy else model
+    if max_episode_steps is not None:
+        later = _values_within(chain, gamma, check_count("max_episode_steps", max_episode_steps, MAX_HORIZON) - 1)
+        return _solution(model, chain.action_values(later, gamma)[:, 0], later, gamma, policy)
+    values = chain_values(chain, gamma)
     _report_endless(values, model.start, "the policy never terminates")
-    return _solution(model, values, gamma, policy)
+    return _solution(model, values, values, gamma, policy)
 
 
 def solve(env: Environment, *, gamma: float | None = None) -> Solution:
@@ -68,7 +79,7 @@ def solve(env: Environment, *, gamma: float | None = None) -> Solution:
         chain = model.under(best.astype(np.float64))
         idle = (graphs.closed_loops(chain) >= 0) & np.isfinite(values) & (values != 0)
         best = np.where(graphs.can_reach(chain.moves, idle)[:, None], action[:, None] == np.arange(model.actions), best)
-    return _solution(model, values, gamma, Fixed(best / best.sum(1, keepdims=True)))
+    return _solution(model, values, values, gamma, Fixed(best / best.sum(1, keepdims=True)))
 
 
 def chain_values(chain: Model, gamma: float) -> np.ndarray:
@@ -81,6 +92,15 @@ def chain_values(chain: Model, gamma: float) -> np.ndarray:
     passing = np.flatnonzero(~(looping | gains | loses))
     if len(passing):
         values[passing] = bellman_solver(chain.moves[passing][:, passing])(chain.reward[passing])
+    return values
+
+
+def _values_within(chain: Model, gamma: float, steps: int) -> np.ndarray:
+    values = np.zeros(chain.states)
+    for _ in range(steps):
+        values, shorter = chain.action_values(values, gamma)[:, 0], values
+        if np.array_equal(values, shorter):
+            break
     return values
 
 
@@ -110,7 +130,8 @@ def _report_endless(values: np.ndarray, start: np.ndarray, what: str) -> None:
     warn(message)
 
 
-def _solution(model: Model, values: np.ndarray, gamma: float, policy: Policy | None) -> Solution:
-    q = None if policy is None else torch.from_numpy(model.action_values(values, gamma))
+def _solution(model: Model, values: np.ndarray, later: np.ndarray, gamma: float, policy: Policy | None) -> Solution:
+    """`later` is the values one step on, which differ only under a time limit."""
+    q = None if policy is None else torch.from_numpy(model.action_values(later, gamma))
     starts = model.start > 0
     return Solution(torch.from_numpy(values), q, policy, float(model.start[starts] @ values[starts]))
