@@ -1,11 +1,35 @@
 """Environments, as batched tensor code."""
 
 from torchtd.envs import racetrack
+from torchtd.envs.access_control import AccessControl
+from torchtd.envs.baird import Baird
 from torchtd.envs.base import Environment
 from torchtd.envs.batch import Batch
+from torchtd.envs.boyan import BoyanChain
+from torchtd.envs.cart_pole import CartPole
 from torchtd.envs.finite import FiniteMDP
+from torchtd.envs.grid_world import CliffWalking, DynaMaze, GridWorld, WindyGridworld
+from torchtd.envs.maximization_bias import MaximizationBias
+from torchtd.envs.mountain_car import MountainCar
 from torchtd.envs.racetrack import *  # noqa: F403
+from torchtd.envs.random_mdp import RandomMDP
 from torchtd.envs.random_walk import RandomWalk
 
-__all__ = ["Batch", "Environment", "FiniteMDP", "RandomWalk"]
+__all__ = [
+    "AccessControl",
+    "Baird",
+    "Batch",
+    "BoyanChain",
+    "CartPole",
+    "CliffWalking",
+    "DynaMaze",
+    "Environment",
+    "FiniteMDP",
+    "GridWorld",
+    "MaximizationBias",
+    "MountainCar",
+    "RandomMDP",
+    "RandomWalk",
+    "WindyGridworld",
+]
 __all__ += racetrack.__all__

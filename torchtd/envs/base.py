@@ -1,6 +1,7 @@
 """The protocol of an environment."""
 
 import dataclasses
+import math
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
@@ -23,8 +24,9 @@ MAX_STEPS = 2**42
 class Environment(Component):
     """A task as pure, branch-free functions of a batch of states. All its randomness comes from `noise`.
 
-    A subclass gives `n_observations`, and may give `n_actions` (0), `gamma` (1) and `max_episode_steps` (None),
-    each as a field, a class attribute or a property.
+    A subclass gives `n_observations`, or for real observations [env, d] their `bounds`: (lows, highs), which those
+    listed by place in `unbounded` may leave. It may give `n_actions` (0), `gamma` (1), `max_episode_steps` (None) and
+    `available`, a bool tensor [observation, action] (None is all). Each is a field, a class attribute or a property.
     """
 
     if TYPE_CHECKING:
@@ -32,8 +34,12 @@ class Environment(Component):
         n_actions: Any = dataclasses.field(init=False)
         gamma: Any = dataclasses.field(init=False)
         max_episode_steps: Any = dataclasses.field(init=False)
+        bounds: Any = dataclasses.field(init=False)
+        unbounded: Any = dataclasses.field(init=False)
+        available: Any = dataclasses.field(init=False)
     else:
         n_observations, n_actions, gamma, max_episode_steps = None, 0, 1.0, None
+        bounds, unbounded, available = None, (), None
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
@@ -74,6 +80,31 @@ def check_env(env: Any) -> None:
     check_number("env.gamma", env.gamma, 0, 1)
     if env.max_episode_steps is not None:
         check_count("env.max_episode_steps", env.max_episode_steps, MAX_STEPS)
+    if env.bounds is not None:
+        _check_bounds(env.bounds)
+    if env.available is not None:
+        check_available("env.available", env.available, sizes)
+
+
+def _check_bounds(bounds: Any) -> None:
+    try:
+        sound = len(bounds[0]) > 0 and all(-math.inf < low < high < math.inf for low, high in zip(*bounds, strict=True))
+    except (TypeError, ValueError, LookupError):
+        sound = False
+    if not sound:
+        raise SettingError(f"env.bounds must be finite (lows, highs), with each low below its high; got {bounds!r}")
+
+
+def check_available(name: str, available: Any, shape: tuple[int, int]) -> None:
+    if not isinstance(available, Tensor) or available.dtype != torch.bool or available.shape != shape:
+        raise SettingError(f"{name} must be a bool tensor [observation, action] of shape {list(shape)}")
+    for row in (~available.any(1)).nonzero()[:1]:
+        raise SettingError(f"{name} leaves observation {int(row)} with no action")
+
+
+def limit_field(default: int | None = None) -> Any:
+    """Declare `max_episode_steps` as a field."""
+    return dataclasses.field(default=default, metadata={"help": "steps after which an episode is cut short"})
 
 
 def time_limit(env: Environment, max_episode_steps: Any) -> int | None:

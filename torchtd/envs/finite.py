@@ -7,13 +7,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchtd.envs.base import Environment
+from torchtd.envs.base import Environment, check_available
 from torchtd.errors import SettingError
 from torchtd.noise import Noise
 from torchtd.sampling import Sampler
 from torchtd.settings import Setting, derived, setting
 
 MAX_STATES = 2**30
+MAX_TRANSITIONS = 2**25  # in a table that a few settings generate
 FEW_REWARDS = 4
 TOLERANCE = 1e-5  # on a sum of probabilities, which may have been stored as float32 or typed to six digits
 
@@ -24,7 +25,8 @@ class FiniteMDP(Environment):
 
     States and actions are numbered from 0. Without `action` it is a Markov reward process. Where `terminated` is
     true the episode ends and `next_state` is ignored. A single number stands for a whole column. `start` is a state
-    or a probability for each state. `observations` maps each state to what the learner sees.
+    or a probability for each state. `observations` maps each state to what the learner sees. `available`, as
+    [observation, action], says which actions may be chosen.
     """
 
     state: Any
@@ -35,6 +37,7 @@ class FiniteMDP(Environment):
     terminated: Any = False
     start: Any = 0
     observations: Any = None
+    available: Any = None
     gamma: Setting = setting(1.0, low=0, high=1)
     max_episode_steps: int | None = None
     n_states: int = derived()
@@ -61,6 +64,9 @@ class FiniteMDP(Environment):
             n_observations=n_states if seen is None else int(seen.max()) + 1,
             _tables=_Tables.of(columns, lengths, start, seen),
         )
+        if self.available is not None:
+            vars(self)["available"] = torch.tensor(_array(self.available))
+            check_available("available", self.available, (self.n_observations, n_actions))
 
     def __repr__(self) -> str:
         return f"FiniteMDP(<{self.n_states:,} states, {self.n_actions} actions>, gamma={self.gamma!r})"
@@ -116,6 +122,11 @@ class _Tables:
             torch.from_numpy(starts.astype(np.int32)),
             None if seen is None else torch.from_numpy(seen.astype(np.int32)),
         )
+
+
+def check_transitions(what: str, count: int) -> None:
+    if count > MAX_TRANSITIONS:
+        raise SettingError(f"{what} needs a table of {count:,} transitions, and the limit is {MAX_TRANSITIONS:,}")
 
 
 def _array(values: Any) -> np.ndarray:

@@ -4,41 +4,49 @@ import torch
 from torch import Tensor
 
 from torchtd.envs.base import Environment
-from torchtd.envs.finite import MAX_STATES, FiniteMDP
+from torchtd.envs.finite import MAX_STATES, FiniteMDP, check_transitions
 from torchtd.errors import SettingError
 from torchtd.noise import Noise
-from torchtd.settings import Setting, check_count, setting
+from torchtd.settings import Setting, check_count, derived, setting
 
 
 @dataclasses.dataclass(frozen=True)
 class RandomWalk(Environment):
-    """A fair walk over states 0 .. n - 1 from the middle one, which ends on stepping off either end. Sutton (1988)."""
+    """A fair walk over states 0 .. n - 1 from the middle one, which ends on stepping off either end. Sutton (1988).
+
+    The 1000-state walk of Sutton & Barto (2018), example 9.1, is `RandomWalk(1000, rewards=(-1, 1), jump=100)`.
+    """
 
     n: int = dataclasses.field(default=5, metadata={"help": "number of non-terminal states"})
     rewards: tuple[Setting, Setting] = setting((0.0, 1.0), help="rewards of the left and the right exit")
+    jump: int = dataclasses.field(default=1, metadata={"help": "a step lands on one of this many states on each side"})
+    start: int = derived()
 
     def __post_init__(self) -> None:
         if not isinstance(self.rewards, tuple | list) or len(self.rewards) != 2:
             raise SettingError(f"rewards must be a pair (left exit, right exit), got {self.rewards!r}")
-        n = check_count("n", self.n, MAX_STATES)
-        vars(self).update(n=n, n_observations=n, rewards=tuple(self.rewards))
+        n, jump = check_count("n", self.n, MAX_STATES), check_count("jump", self.jump, MAX_STATES)
+        vars(self).update(n=n, jump=jump, start=(n - 1) // 2, n_observations=n, rewards=tuple(self.rewards))
         super().__post_init__()
 
     def reset(self, noise: Noise) -> Tensor:
-        return noise.full(self.n // 2).int()
+        return noise.full(self.start).int()
 
     def step(self, state: Tensor, action: Tensor, noise: Noise) -> tuple[Tensor, Tensor, Tensor]:
-        return self._walk(state, noise.bits(1, "direction").int(), noise.dtype)
+        draw = noise.bits(1, "direction") if self.jump == 1 else noise.integer(2 * self.jump, "direction")
+        return self._walk(state, draw.int(), noise.dtype)
 
     def model(self) -> FiniteMDP:
-        state, right = torch.arange(self.n).repeat_interleave(2), torch.arange(2).repeat(self.n)
-        after, reward, ended = self._walk(state, right, torch.float64)
+        ways = 2 * self.jump
+        check_transitions(f"the model of {self.n:,} states with jump={self.jump:,}", self.n * ways)
+        state, draw = torch.arange(self.n).repeat_interleave(ways), torch.arange(ways).repeat(self.n)
+        after, reward, ended = self._walk(state, draw, torch.float64)
         return FiniteMDP(
-            state=state, next_state=after, reward=reward, terminated=ended, probability=0.5, start=self.n // 2
+            state=state, next_state=after, reward=reward, terminated=ended, probability=1 / ways, start=self.start
         )
 
-    def _walk(self, state: Tensor, right: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor, Tensor]:
-        after = state + 2 * right - 1
+    def _walk(self, state: Tensor, draw: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor, Tensor]:
+        after = state + (2 * draw - 1 if self.jump == 1 else draw - self.jump + (draw >= self.jump))
         off_left, off_right = after < 0, after >= self.n
         reward = torch.where(off_left, self.rewards[0], torch.zeros_like(state, dtype=dtype))
         return after, torch.where(off_right, self.rewards[1], reward), off_left | off_right

@@ -1,0 +1,204 @@
+"""Walks on a grid that is drawn as text."""
+
+import dataclasses
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from torchtd.envs.base import Environment, limit_field
+from torchtd.envs.finite import FiniteMDP, check_transitions
+from torchtd.errors import SettingError
+from torchtd.noise import Noise
+from torchtd.settings import Setting, check_count, derived, setting, values_of
+
+SYMBOLS = {".": "open", "#": "wall", "S": "start", "G": "goal", "H": "hole", "C": "cliff"}
+OPEN, CLIFF, GOAL, HOLE = range(4)  # what a move lands on; the last two end the episode
+# As (down, right): up, right, down and left, the four diagonals from up and right onwards, and standing still.
+MOVES = np.array([(-1, 0), (0, 1), (1, 0), (0, -1), (-1, 1), (1, 1), (1, -1), (-1, -1), (0, 0)])
+
+
+@dataclasses.dataclass(frozen=True)
+class GridWorld(Environment):
+    """A walk from S to G over a `map` of the symbols . (open), # (wall), S (start), G (goal), H (hole) and C (cliff).
+
+    Its rows are lines, or are parted by "/". The states are the open and start cells, in reading order. A goal or a
+    hole ends the episode, and a cliff leads back to a start. Actions 0 .. 3 are up, right, down and left.
+    """
+
+    map: str = dataclasses.field(default="S.../.#.H/...G", metadata={"help": "rows of .#SGHC, parted by /"})
+    _: dataclasses.KW_ONLY
+    wind: tuple[int, ...] = dataclasses.field(default=(), metadata={"help": "cells blown upwards from each column"})
+    moves: int = dataclasses.field(default=4, metadata={"help": "4, 8 with diagonals, or 9 with standing still too"})
+    slip: Setting = setting(0.0, low=0, high=1, help="chance that a move turns a right angle, to either side")
+    gust: Setting = setting(0.0, low=0, high=1, help="chance that a wind is one cell stronger or weaker")
+    step_reward: Setting = setting(-1.0, help="reward of an ordinary move")
+    goal_reward: Setting = setting(-1.0, help="reward of a move onto a goal")
+    fall_reward: Setting = setting(-100.0, help="reward of a move into a hole or over a cliff")
+    gamma: Setting = setting(1.0, low=0, high=1, help="discount")
+    max_episode_steps: int | None = limit_field()
+    grid: np.ndarray = derived()  # the symbol at each [row, column]
+    cells: np.ndarray = derived()  # the row and column of each state
+    _starts: Tensor = derived()
+    _landings: Tensor = derived()  # for each state, action, turn and gust: 4 * the next state + what it lands on
+    _mishaps: tuple[str, ...] = derived()  # those of slip and gust that can happen, since a draw costs time
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        grid = _read(self.map)
+        wind = _wind(self.wind, *grid.shape)
+        if self.moves not in (4, 8, 9):
+            raise SettingError(f"moves must be 4, 8 or 9, got {self.moves!r}")
+        moves, cells = int(self.moves), np.argwhere(np.isin(grid, [".", "S"]))
+        mishaps = tuple(
+            name for name in ("slip", "gust") if any(value != 0 for value in values_of(getattr(self, name)))
+        )
+        check_transitions(f"a map of {len(cells):,} open cells", len(cells) * moves * 3 ** len(mishaps))
+        vars(self).update(
+            map=self.map if isinstance(self.map, str) else "/".join(self.map),
+            wind=wind,
+            moves=moves,
+            n_observations=len(cells),
+            n_actions=moves,
+            grid=grid,
+            cells=cells,
+            _starts=torch.from_numpy(np.flatnonzero(grid[*cells.T] == "S").astype(np.int32)),
+            _landings=torch.from_numpy(_landings(grid, cells, MOVES[:moves], wind, mishaps).astype(np.int32)),
+            _mishaps=mishaps,
+        )
+
+    def on_grid(self, values: Any) -> np.ndarray:
+        """Lay numbers [..., state] out as [..., row, column], with NaN where a cell is not a state."""
+        values = torch.as_tensor(values).detach().cpu().numpy()
+        if values.shape[-1:] != (len(self.cells),):
+            raise SettingError(f"values must end in an axis of {len(self.cells):,} states, got {list(values.shape)}")
+        laid = np.full((*values.shape[:-1], *self.grid.shape), np.nan)
+        laid[..., *self.cells.T] = values
+        return laid
+
+    def reset(self, noise: Noise) -> Tensor:
+        count = len(self._starts)
+        return self._starts[noise.integer(count, "start") if count > 1 else noise.full(0)]
+
+    def step(self, state: Tensor, action: Tensor, noise: Noise) -> tuple[Tensor, Tensor, Tensor]:
+        row = state * self.moves + action.int()
+        for name in self._mishaps:
+            draw, chance = noise.uniform(name), getattr(self, name)
+            row = 3 * row + (draw < chance) + (draw < chance * 0.5)
+        landing = self._landings[row]
+        after, kind = landing >> 2, landing & 3
+        if len(self._starts) > 1:
+            after = torch.where(kind == CLIFF, self.reset(noise), after)
+        return after, self._reward(kind, noise.dtype), kind >= GOAL
+
+    def model(self) -> FiniteMDP:
+        chances = np.ones(1)
+        for chance in (getattr(self, name) for name in self._mishaps):
+            chances = np.outer(chances, [1 - chance, chance / 2, chance / 2]).ravel()
+        landings, starts = self._landings.numpy(), self._starts.numpy()
+        ways = np.where(landings & 3 == CLIFF, len(starts), 1)
+        check_transitions("the model of this map", ways.sum())
+        row = np.arange(len(landings)).repeat(ways)
+        pair, after, kind = row // len(chances), landings[row] >> 2, landings[row] & 3
+        after[kind == CLIFF] = np.resize(starts, (kind == CLIFF).sum())
+        return FiniteMDP(
+            state=pair // self.moves,
+            action=pair % self.moves,
+            next_state=after,
+            reward=self._reward(torch.from_numpy(kind), torch.float64),
+            terminated=kind >= GOAL,
+            probability=chances[row % len(chances)] / ways[row],
+            start=np.bincount(starts, minlength=len(self.cells)) / len(starts),
+            gamma=self.gamma,
+            max_episode_steps=self.max_episode_steps,
+        )
+
+    def _reward(self, kind: Tensor, dtype: torch.dtype) -> Tensor:
+        special = torch.where(kind == GOAL, self.goal_reward, torch.zeros_like(kind, dtype=dtype) + self.fall_reward)
+        return torch.where(kind == OPEN, self.step_reward, special)
+
+
+def _fixed(value: Any) -> Any:
+    return dataclasses.field(default=value, init=False, repr=False)
+
+
+def _default(name: str, value: Any) -> Any:
+    """A field of GridWorld with another default."""
+    return dataclasses.field(default=value, kw_only=True, metadata=GridWorld.__dataclass_fields__[name].metadata)
+
+
+@dataclasses.dataclass(frozen=True)
+class CliffWalking(GridWorld):
+    """The shortest way runs along a cliff. Sutton & Barto (2018), example 6.6."""
+
+    map: str = _fixed("............/" * 3 + "SCCCCCCCCCCG")
+
+
+@dataclasses.dataclass(frozen=True)
+class WindyGridworld(GridWorld):
+    """A crosswind blows over the way to the goal. Sutton & Barto (2018), example 6.5."""
+
+    map: str = _fixed("........../" * 3 + "S......G.." + "/.........." * 3)
+    wind: tuple[int, ...] = _default("wind", (0, 0, 0, 1, 1, 1, 2, 2, 1, 0))
+
+
+@dataclasses.dataclass(frozen=True)
+class DynaMaze(GridWorld):
+    """A small maze with a reward at its goal alone. Sutton & Barto (2018), example 8.1."""
+
+    map: str = _fixed("""
+        .......#G
+        ..#....#.
+        S.#....#.
+        ..#......
+        .....#...
+        .........
+    """)
+    step_reward: Setting = _default("step_reward", 0.0)
+    goal_reward: Setting = _default("goal_reward", 1.0)
+    gamma: Setting = _default("gamma", 0.95)
+
+
+def _read(text: Any) -> np.ndarray:
+    if isinstance(text, list | tuple) and all(isinstance(row, str) for row in text):
+        text = "/".join(text)
+    if not isinstance(text, str):
+        raise SettingError(f"map must be text such as 'S../.#G', or a list of its rows; got {text!r}")
+    rows = [row for line in text.replace("/", "\n").splitlines() if (row := "".join(line.upper().split()))]
+    for number, row in enumerate(rows, 1):
+        for symbol in sorted(set(row) - SYMBOLS.keys())[:1]:
+            known = ", ".join(f"{key} ({meaning})" for key, meaning in SYMBOLS.items())
+            raise SettingError(f"row {number} of map has the unknown symbol {symbol!r}: draw it with {known}")
+        if len(row) != len(rows[0]):
+            raise SettingError(f"row {number} of map has {len(row)} cells, but row 1 has {len(rows[0])}")
+    if not any("S" in row for row in rows):
+        raise SettingError("map has no start: mark one or more cells with S")
+    return np.array(rows).view("U1").reshape(len(rows), -1)
+
+
+def _wind(wind: Any, height: int, width: int) -> tuple[int, ...]:
+    if np.ndim(wind) != 1 or len(wind) not in (0, width):
+        raise SettingError(f"wind must have one whole number for each of the map's {width} columns, got {wind!r}")
+    return tuple(check_count("each of wind", strength, height, low=-height) for strength in wind)
+
+
+def _landings(
+    grid: np.ndarray, cells: np.ndarray, moves: np.ndarray, wind: tuple[int, ...], mishaps: tuple[str, ...]
+) -> np.ndarray:
+    """A move and the wind add up. The walker goes that way a cell at a time, along an edge but not through a wall."""
+    row, column = cells.T[:, :, None, None, None]
+    turns = [moves, moves[:, ::-1] * (1, -1), moves[:, ::-1] * (-1, 1)] if "slip" in mishaps else [moves]
+    down, right = np.stack(turns, 1).transpose(2, 0, 1)[..., None]
+    blown = np.array(wind or [0] * grid.shape[1])[column]
+    blown = blown + (blown != 0) * np.array([0, 1, -1] if "gust" in mishaps else [0])
+    last_row, last_column = (row + down - blown).clip(0, len(grid) - 1), (column + right).clip(0, grid.shape[1] - 1)
+    walls = grid == "#"
+    for _ in range(max(np.abs(last_row - row).max(), 1)):
+        next_row = row + np.sign(last_row - row)
+        blocked = walls[next_row, last_column]
+        row, column = np.where(blocked, row, next_row), np.where(blocked, column, last_column)
+    codes = np.select([grid == "C", grid == "G", grid == "H"], [CLIFF, GOAL, HOLE])
+    codes[*cells.T] = 4 * np.arange(len(cells))
+    codes[grid == "C"] += codes[grid == "S"][0]
+    return codes[row, column].ravel()
