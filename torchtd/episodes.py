@@ -1,6 +1,8 @@
 """Recorded episodes."""
 
 import dataclasses
+import os
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -18,7 +20,7 @@ class Episodes:
     States, actions and datasets are numbers, which index the lists of labels.
     """
 
-    state: np.ndarray
+    state: np.ndarray  # [row], or [row, coordinate] where states are continuous
     action: np.ndarray | None
     reward: np.ndarray
     next_state: np.ndarray  # repeats `state` on termination
@@ -32,15 +34,32 @@ class Episodes:
     datasets: list[Any] | None = None
 
     @classmethod
-    def from_frame(cls, frame: "pandas.DataFrame") -> "Episodes":
+    def from_frame(cls, frame: "pandas.DataFrame", *, state: Sequence[str] | None = None) -> "Episodes":
         """One row a step, with columns `episode`, `state` and `reward` (the one that followed).
 
         Optional: `action`; `dataset`, for independent sets; `t`, for the order within an episode; `prob`; and
         `terminated`, `next_state` and `next_action`, which on an episode's last row can say that it was cut short.
-        """
-        from torchtd.frames import read_frame  # pandas is loaded only here
 
-        return cls(**read_frame(frame))
+        Args:
+            state: The columns of a continuous state, such as ["x", "y"]. The next state is then `next_x` and `next_y`.
+        """
+        from torchtd.frames import coordinates_of, read_frame  # pandas is loaded only here
+
+        return cls(**read_frame(frame, coordinates_of(state)))
+
+    @classmethod
+    def read_csv(
+        cls, path: str | os.PathLike[str], *, state: Sequence[str] | None = None, decimal: str | None = None
+    ) -> "Episodes":
+        """Read a UTF-8 file with the columns of `from_frame`, separated by commas, semicolons, tabs or bars.
+
+        Args:
+            decimal: "." or ",". It is needed only where the numbers leave it in doubt, as 1,000 does.
+        """
+        from torchtd.csv_logs import read_log
+        from torchtd.frames import coordinates_of
+
+        return cls(**read_log(path, coordinates_of(state), decimal))
 
     def to_frame(self) -> "pandas.DataFrame":
         """The steps in the columns that `from_frame` reads."""

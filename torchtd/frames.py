@@ -1,6 +1,7 @@
 """Reads a table of logged steps into the arrays of `Episodes`."""
 
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,32 +10,81 @@ import pandas as pd
 from torchtd.episodes import UNKNOWN
 from torchtd.errors import SettingError
 
-REQUIRED = ("episode", "state", "reward")
-OPTIONAL = ("action", "dataset", "t", "prob", "terminated", "truncated", "next_state", "next_action")
+OPTIONAL = ("action", "dataset", "t", "prob")
+AT_ENDS = ("terminated", "truncated", "next_action")  # these, and the next state, matter only on an episode's last row
 FLAGS = {"true": 1, "false": 0, "1": 1, "0": 0, "1.0": 1, "0.0": 0}
+PLAIN = ("integer", "floating", "mixed-integer-float", "string", "boolean")  # kinds of label that netCDF can hold
 
 
-def read_frame(frame: pd.DataFrame) -> dict[str, Any]:
-    frame = _known_columns(frame)
-    for name in frame.columns.intersection([*REQUIRED, "action", "dataset", "t", "prob"]):
-        _refuse(frame, frame[name].isna(), lambda row, name=name: f"{name} is missing")
+class BadRow(SettingError):
+    """A fault in one row, which a reader of files can restate by line."""
+
+    row: Any
+    cause: str
+
+    @classmethod
+    def at(cls, row: Any, cause: str) -> "BadRow":
+        error = cls(f"row {row}: {cause}")
+        error.row, error.cause = row, cause
+        return error
+
+
+def column_name(heading: Any) -> str:
+    return re.sub(r"[\s-]+", "_", str(heading).strip().lower())
+
+
+def coordinates_of(state: Sequence[str] | None) -> list[str]:
+    """The names of the columns of a continuous state. There are none where states are labels."""
+    if state is None:
+        return []
+    names = [] if isinstance(state, str) or not np.iterable(state) else [column_name(name) for name in state]
+    if not names or len(set(names)) < len(names):
+        raise SettingError(f"state must be a list of different columns, such as ['x', 'y']; got {state!r}")
+    for name in {"episode", "reward", *OPTIONAL, *AT_ENDS}.intersection(names):
+        raise SettingError(f"state cannot use the column {name!r}, which has its own meaning: rename or copy it")
+    return names
+
+
+def known_columns(headings: Sequence[Any], coordinates: list[str]) -> dict[int, str]:
+    """The name of each column that is used, by its place."""
+    names, state = [column_name(heading) for heading in headings], coordinates or ["state"]
+    for name in "episode", *state, "reward":
+        if name not in names:
+            hint = "; for continuous states, list their columns as `state`" if name == "state" else ""
+            raise SettingError(f"the episodes have no {name!r} column; their columns are {list(headings)}{hint}")
+    known = ["episode", "reward", *state, *(f"next_{name}" for name in state), *OPTIONAL, *AT_ENDS]
+    for name in known:
+        if names.count(name) > 1:
+            raise SettingError(f"the episodes have more than one {name!r} column")
+    return {place: name for place, name in enumerate(names) if name in known}
+
+
+def read_frame(frame: pd.DataFrame, coordinates: list[str]) -> dict[str, Any]:
+    frame = _used_part(frame, coordinates)
+    for name in frame.columns.intersection(["episode", "state", "reward", *coordinates, *OPTIONAL]):
+        refuse(frame, frame[name].isna(), lambda row, name=name: f"{name} is missing")
     frame, lengths, dataset, datasets = _in_order(frame)
     last = np.zeros(len(frame), bool)
     last[np.cumsum(lengths) - 1] = True
     ended, truncated = (_flags(frame, name, last) for name in ("terminated", "truncated"))
     terminated = last & np.where(ended == UNKNOWN, truncated != 1, ended == 1)
     cut = last & ~terminated
-    state, next_state, states = _numbered(frame, "state", last, cut)
-    _refuse(frame, cut & (next_state == UNKNOWN), lambda row: "the episode is cut short, but next_state is missing")
+    if coordinates:
+        pairs = [_coordinate(frame, name, last, cut) for name in coordinates]
+        (state, next_state), states = (np.stack(part, 1) for part in zip(*pairs, strict=True)), None
+    else:
+        state, next_state, states = _numbered(frame, "state", last, cut)
+        refuse(frame, cut & (next_state == UNKNOWN), lambda row: "the episode is cut short, but next_state is missing")
+    next_state[terminated] = state[terminated]
     action, next_action, actions = _numbered(frame, "action", last, cut) if "action" in frame else (None, None, None)
     prob = _numbers(frame, "prob") if "prob" in frame else None
     if prob is not None:
-        _refuse(frame, (prob <= 0) | (prob > 1), lambda row: f"prob must be above 0 and at most 1, got {prob[row]:g}")
+        refuse(frame, (prob <= 0) | (prob > 1), lambda row: f"prob must be above 0 and at most 1, got {prob[row]:g}")
     return {
         "state": state,
         "action": action,
         "reward": _numbers(frame, "reward"),
-        "next_state": np.where(terminated, state, next_state),
+        "next_state": next_state,
         "next_action": next_action,
         "terminated": terminated,
         "prob": prob,
@@ -46,22 +96,16 @@ def read_frame(frame: pd.DataFrame) -> dict[str, Any]:
     }
 
 
-def _refuse(frame: pd.DataFrame, wrong: Any, cause: Callable[..., str]) -> None:
+def refuse(frame: pd.DataFrame, wrong: Any, cause: Callable[..., str]) -> None:
     for row in np.flatnonzero(wrong)[:1]:
-        raise SettingError(f"row {frame.index[row]}: {cause(row)}")
+        raise BadRow.at(frame.index[row], cause(row))
 
 
-def _known_columns(frame: pd.DataFrame) -> pd.DataFrame:
+def _used_part(frame: pd.DataFrame, coordinates: list[str]) -> pd.DataFrame:
     if not isinstance(frame, pd.DataFrame):
         raise SettingError(f"Episodes.from_frame takes a pandas DataFrame, got {type(frame).__name__}")
-    names = pd.Index([str(name).strip().lower() for name in frame.columns])
-    for name in REQUIRED:
-        if name not in names:
-            raise SettingError(f"the episodes have no {name!r} column; their columns are {list(frame.columns)}")
-    known = names.isin([*REQUIRED, *OPTIONAL])
-    for name in names[known & names.duplicated()]:
-        raise SettingError(f"the episodes have more than one {name!r} column")
-    frame = frame.loc[:, known].set_axis(names[known], axis=1).dropna(how="all")
+    known = known_columns(frame.columns, coordinates)
+    frame = frame.iloc[:, list(known)].set_axis(list(known.values()), axis=1).dropna(how="all")
     for name in frame.columns[frame.dtypes == np.dtype(object)]:
         if not frame.empty and not pd.api.types.is_hashable(cell := frame[name].iloc[0]):
             raise SettingError(f"{name} must hold numbers, text or tuples, got a {type(cell).__name__}")
@@ -75,10 +119,8 @@ def _in_order(frame: pd.DataFrame) -> tuple[pd.DataFrame, np.ndarray, np.ndarray
     dataset, datasets = np.zeros(len(frame), np.int64), None
     if "dataset" in frame:
         dataset, labels = pd.factorize(frame["dataset"], sort=True)
-        plain = pd.api.types.infer_dtype(labels.tolist()) in ("integer", "floating", "string", "boolean")
-        datasets = (
-            labels.tolist() if plain else [str(label) for label in labels]
-        )  # they become an axis of a netCDF file
+        plain = pd.api.types.infer_dtype(labels.tolist()) in PLAIN
+        datasets = [label if plain else str(label) for label in labels.tolist()]
     episode = pd.factorize(pd.factorize(frame["episode"])[0] * (dataset.max() + 1) + dataset)[0]
     time = []
     if "t" in frame:
@@ -88,14 +130,14 @@ def _in_order(frame: pd.DataFrame) -> tuple[pd.DataFrame, np.ndarray, np.ndarray
     frame, first = frame.iloc[order], np.diff(episode[order], prepend=-1) != 0
     for t in time:
         repeated = ~first & (np.diff(t[order], prepend=0) == 0)
-        _refuse(frame, repeated, lambda row: f"t={frame['t'].iloc[row]} occurs twice in its episode")
+        refuse(frame, repeated, lambda row: f"t={frame['t'].iloc[row]} occurs twice in its episode")
     starts = np.flatnonzero(first)
     return frame, np.diff(starts, append=len(frame)), dataset[order][starts], datasets
 
 
 def _numbers(frame: pd.DataFrame, name: str) -> np.ndarray:
     values = pd.to_numeric(frame[name], errors="coerce").to_numpy(np.float64, na_value=np.nan, copy=True)
-    _refuse(frame, ~np.isfinite(values), lambda row: f"{name} must be a finite number, got '{frame[name].iloc[row]}'")
+    refuse(frame, ~np.isfinite(values), lambda row: f"{name} must be a finite number, got '{frame[name].iloc[row]}'")
     return values
 
 
@@ -105,8 +147,8 @@ def _flags(frame: pd.DataFrame, name: str, last: np.ndarray) -> np.ndarray:
         return np.full(len(frame), UNKNOWN)
     codes, words = pd.factorize(frame[name])
     flags = np.array([*(FLAGS.get(str(word).strip().lower(), 2) for word in words), UNKNOWN])[codes]
-    _refuse(frame, flags == 2, lambda row: f"{name} must be true or false, got '{words[codes[row]]}'")
-    _refuse(frame, (flags == 1) & ~last, lambda row: f"{name} is true, but the episode has later rows")
+    refuse(frame, flags == 2, lambda row: f"{name} must be true or false, got '{words[codes[row]]}'")
+    refuse(frame, (flags == 1) & ~last, lambda row: f"{name} is true, but the episode has later rows")
     return flags
 
 
@@ -126,11 +168,27 @@ def _numbered(frame: pd.DataFrame, name: str, last: np.ndarray, cut: np.ndarray)
     numbers, stated = index.get_indexer(column), np.full(len(frame), UNKNOWN)
     stated[known] = index.get_indexer(given[known])
     following = np.where(last, stated, np.roll(numbers, -1))
-    _refuse(
-        frame,
-        known & (stated != following),
-        lambda row: (
-            f"next_{name} is '{given.iloc[row]}', but the episode's next row has {name} '{column.iloc[row + 1]}'"
-        ),
-    )
+    _refuse_jumps(frame, name, known & (stated != following))
     return numbers, following, ordered
+
+
+def _coordinate(frame: pd.DataFrame, name: str, last: np.ndarray, cut: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """One column of a continuous state, and its value at the next step."""
+    values, after = _numbers(frame, name), f"next_{name}"
+    known = frame[after].notna().to_numpy() & (cut | ~last) if after in frame else np.zeros_like(last)
+    refuse(frame, cut & ~known, lambda row: f"the episode is cut short, but {after} is missing")
+    following = np.roll(values, -1)
+    if after in frame:
+        stated = following.copy()
+        stated[known] = _numbers(frame.loc[known, [after]], after)
+        following[cut] = stated[cut]
+        _refuse_jumps(frame, name, ~np.isclose(stated, following))
+    return values, following
+
+
+def _refuse_jumps(frame: pd.DataFrame, name: str, wrong: np.ndarray) -> None:
+    def cause(row: int) -> str:
+        stated, found = frame[f"next_{name}"].iloc[row], frame[name].iloc[row + 1]
+        return f"next_{name} is '{stated}', but the episode's next row has {name} '{found}'"
+
+    refuse(frame, wrong, cause)
