@@ -15,11 +15,15 @@ from torchtd.state import State, free_bytes, readable
 
 # (keys, live, *columns) -> new columns, all [lane, entry]. It must change nothing where `live` is false.
 EntryUpdate = Callable[..., Sequence[Tensor]]
+# (number, going), both [lane]. It must change nothing where `going` is false.
+Round = Callable[[Tensor, Tensor], None]
 
 
 class Twin(Protocol):
     def when(self, mask: Tensor, block: Callable[[Tensor], None]) -> None: ...
+    def repeat(self, count: Tensor, block: Round, rare: bool, most: int | None) -> None: ...
     def in_range(self, index: Tensor, size: int, message: str) -> Tensor: ...
+    def make_room(self, length: Tensor, tensors: Sequence[Tensor]) -> None: ...
     def find(self, lists: "Lists", key: Tensor, where: Tensor) -> Tensor: ...
     def each(self, lists: "Lists", update: EntryUpdate, where: Tensor) -> None: ...
 
@@ -33,6 +37,18 @@ def when(mask: Tensor, block: Callable[[Tensor], None]) -> None:
         recorder.when(mask, block)
     elif not mask.is_cpu or mask.any():
         block(mask)
+
+
+def repeat(count: Tensor, block: Round, rare: bool = False, most: int | None = None) -> None:
+    """Call `block` for each number below each lane's `count`. Only the state carries over from round to round.
+
+    `rare` says that few lanes have a count at any one step. A block that adds to `Lists` needs `most`, a bound on it.
+    """
+    if recorder := twin.get():
+        recorder.repeat(count, block, rare, most)
+        return
+    for number in range(int(count.max())):
+        block(torch.full_like(count, number), count > number)
 
 
 def in_range(index: Tensor, size: int, what: str) -> Tensor:
@@ -97,6 +113,14 @@ class Lists:
         return reserve(self.length, [self.keys, *self.columns], 1)
 
 
+def make_room(length: Tensor, tensors: Sequence[Tensor]) -> None:
+    """Let these open-ended tensors hold an element at `length`, [lane, 1], which may grow by one after each call."""
+    if recorder := twin.get():
+        recorder.make_room(length, tensors)
+    else:
+        reserve(length, tensors, 1)
+
+
 def reserve(length: Tensor, tensors: Sequence[Tensor], room: int) -> int:
     """Grow the tensors of a `Lists` until every list has room for this many more keys. Return the longest length."""
     longest = int(length.max())
@@ -104,7 +128,7 @@ def reserve(length: Tensor, tensors: Sequence[Tensor], room: int) -> int:
         needed = 2 * sum(tensor.nbytes for tensor in tensors)
         if needed > free_bytes(length.device):
             raise SettingError(
-                f"traces of {longest:,} entries need {readable(needed)} of memory, which is more than is free: "
+                f"traces or episodes of {longest:,} entries need {readable(needed)} of memory, more than is free: "
                 "use fewer seeds or envs, a smaller lam, or max_episode_steps"
             )
         for tensor in tensors:

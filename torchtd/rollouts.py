@@ -111,6 +111,9 @@ class _Recording:
         self.going &= ~(active & t.done)
         self.running.copy_(self.going & (self._filled < self._width))
 
+    def finish(self) -> None:
+        pass
+
     def collect(self) -> list[np.ndarray]:
         """Empty the buffers. Return the episode of each step, and then COLUMNS."""
         lanes = self._filled.nonzero()[:, 0]

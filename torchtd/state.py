@@ -38,6 +38,7 @@ class State:
         self.wide = torch.float32 if device.type == "mps" else torch.float64
         self.slots: list[Slot] = []
         self.active: Tensor | None = None  # the lanes that the present step may change; None is all of them
+        self.may_not_fuse = False  # the step is expected to need the tensor engine, so that is no cause for a warning
         self._settings: list[tuple[str, Tensor, int]] = []
         self._free, self.bytes_per_learner = free_bytes(device), 0
 

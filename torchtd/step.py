@@ -45,6 +45,9 @@ class Learners:
         self.budget.end_step()
         self.state.check_settings()
 
+    def finish(self) -> None:
+        self.rule.finish(self.memory.values, **self.kept)
+
     def _noise(self) -> Noise:
         return self.first_noise.after(self.clock.steps.get())
 

@@ -43,6 +43,9 @@ class Once:
             output.copy_(value)
         self.running.fill_(False)
 
+    def finish(self):
+        pass
+
 
 def check(function, lanes=45, awkward=False, **tolerance):
     batch = Once(function, lanes, awkward=awkward)

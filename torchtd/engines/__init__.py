@@ -24,5 +24,6 @@ def make_engine(name: str, miniature: Miniature, learners: int, envs: int, devic
     except CannotFuse as error:
         if name == "fused":
             raise CannotFuse(f"engine='fused' cannot run this step: {error}") from error
-        warn(f"using the slower tensor engine: {error}")
+        if not miniature(2, 1).state.may_not_fuse:
+            warn(f"using the slower tensor engine: {error}")
         return TensorEngine()

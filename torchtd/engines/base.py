@@ -18,6 +18,9 @@ class Steppable(Protocol):
     def step(self) -> None:
         """Change `state` in place. Where only some learners are running, leave the others as they are."""
 
+    def finish(self) -> None:
+        """Called each time that no learner is running any more, for work outside the step."""
+
 
 # (learners, envs) -> a small batch whose state has the same form as the one that will run
 Miniature = Callable[[int, int], Steppable]

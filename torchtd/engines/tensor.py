@@ -16,3 +16,4 @@ class TensorEngine:
             if time.monotonic() - reported > REPORT_EVERY:
                 report()
                 reported = time.monotonic()
+        batch.finish()

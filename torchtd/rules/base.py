@@ -49,6 +49,9 @@ class Rule(Component):
         """Make what the rule keeps besides its values. `update` receives each item by its name."""
         return {}
 
+    def finish(self, values: Weights, **memory: Any) -> None:
+        """Bring `values.flat` up to date before it is read, if `update` learns in something else. Any torch code."""
+
     if TYPE_CHECKING:  # each rule has its own keyword arguments
 
         def update(self, *args: Any, **kwargs: Any) -> None: ...

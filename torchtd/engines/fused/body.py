@@ -1,21 +1,29 @@
 """The operations of one phase, for one block of lanes, as LLVM IR."""
 
+import contextlib
 import itertools
 from collections import ChainMap
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 from torchtd.engines.fused.builder import Typed, constant
 from torchtd.engines.fused.instructions import arithmetic, literal
 from torchtd.engines.fused.lanes import RUN, Block
-from torchtd.engines.fused.program import ListArrays, Program
+from torchtd.engines.fused.program import SCOPES, ListArrays, Program
+
+MOST_ROUNDS = constant("i32", 2**31 - 1)
+
+
+class Round(NamedTuple):
+    number: Typed
+    taken: Typed  # a cell, to be set if any lane takes this round
 
 
 class Body:
     """`outside(number)` supplies what is not computed here, and `defined(number, value)` sees what is.
 
     `fault(flag, message)` is called where an index may be out of range, and `full(flag)` where a list may not
-    have room for another step.
+    have room for another step. `rounds` has the loops that the caller runs around this phase.
     """
 
     def __init__(
@@ -26,9 +34,11 @@ class Body:
         defined: Callable[[int, Typed], None],
         fault: Callable[[Typed, int], None],
         full: Callable[[Typed], None],
+        rounds: Mapping[int, Round],
     ) -> None:
         self._program, self._ops, self._block, self._code = program, program.ops, block, block.code
         self._outside, self._defined, self._fault, self._full = outside, defined, fault, full
+        self._rounds = rounds
         self._known: ChainMap[Any, Any] = ChainMap()  # values, and the pointers made for an (array, index)
         self._loads: dict[tuple[Any, ...], int] = {}
 
@@ -45,7 +55,7 @@ class Body:
     def emit(self, numbers: Sequence[int], depth: int = 0) -> None:
         """Emit operations whose first `depth` scopes are open."""
         ops = self._ops
-        numbers = [number for number in numbers if ops[number].kind not in ("when", "each")]
+        numbers = [number for number in numbers if ops[number].kind not in SCOPES]
         self._loads |= {
             (ops[n].scope, ops[n].args, ops[n].detail, ops[n].version): n for n in numbers if ops[n].kind == "load"
         }
@@ -55,11 +65,17 @@ class Body:
                     self._emit_one(number)
             elif ops[opener[0]].kind == "each":
                 self._each(opener[0], list(group), depth + 1)
+            elif ops[opener[0]].kind == "repeat":
+                self._repeat(opener[0], list(group), depth + 1)
             else:
-                with self._code.only_if(self._code.any(self.value(ops[opener[0]].args[0]))):
-                    self._known = self._known.new_child()
+                with self._code.only_if(self._code.any(self.value(ops[opener[0]].args[0]))), self._scope():
                     self.emit(list(group), depth + 1)
-                    self._known = self._known.parents
+
+    @contextlib.contextmanager
+    def _scope(self) -> Iterator[None]:
+        self._known = self._known.new_child()
+        yield
+        self._known = self._known.parents
 
     def _define(self, number: int, value: Typed) -> None:
         self._known[number] = value
@@ -85,6 +101,8 @@ class Body:
             self._define(number, code.convert("trunc", args[0], "i32"))
         elif op.kind == "find":
             self._define(number, self._find(op.detail, *args))
+        elif op.kind == "room":
+            self._stop_when_full(op.detail, args[0])
         else:
             self._define(number, arithmetic(code, op.kind, op.dtype, self._ops[op.args[0]].dtype, args))
 
@@ -110,24 +128,67 @@ class Body:
         with code.each_lane(mask) as lane:
             place, length = block.single(lane).find(lists, code.lane(key, lane))
             code.store(place, code.offset("i32", places, lane))
-            needed = code.convert("zext", code.binary("add", length, self._program.appends()[lists]), "i64")
-            self._full(code.binary("icmp sgt", needed, block.arguments[lists.keys].width))
+            self._stop_when_full(lists, length)
         return code.load(key.type, places)
+
+    def _stop_when_full(self, lists: ListArrays, length: Typed) -> None:
+        code = self._code
+        needed = code.convert("zext", code.binary("add", length, self._program.appends()[lists]), "i64")
+        capacity = code.splat(self._block.arguments[lists.keys].width, length.width)
+        self._full(code.any(code.binary("icmp sgt", needed, capacity)))
+
+    def _repeat(self, opener: int, numbers: list[int], depth: int) -> None:
+        ops, code, block = self._ops, self._code, self._block
+        count = self.value(ops[opener].args[0])
+
+        def going(number: Typed) -> Typed:
+            return code.any(code.binary("icmp slt", code.splat(number, block.width), count))
+
+        def one_round(number: Typed) -> None:
+            with self._scope():
+                for counter in numbers:
+                    if (ops[counter].kind, ops[counter].detail) == ("round", opener):
+                        self._define(counter, code.splat(number, block.width))
+                self.emit(numbers, depth)
+
+        if shared := self._rounds.get(opener):
+            with code.only_if(going(shared.number)):
+                code.store(constant("i1", 1), shared.taken)
+                one_round(shared.number)
+        elif ops[opener].detail.rare and block.width > 1:
+            used = [(ops[number].kind, ops[number].detail) for number in numbers if ops[number].kind in ("get", "set")]
+            with (
+                self._lane_by_lane(code.binary("icmp sgt", count, 0), [opener, *numbers]) as (inner, lane),
+                block.lend(inner._block, lane, used),
+            ):
+                inner._repeat(opener, numbers, depth)
+        else:
+            with code.count(constant("i32", 0), MOST_ROUNDS) as (number, end):
+                code.leave_unless(going(number), end)
+                one_round(number)
+
+    @contextlib.contextmanager
+    def _lane_by_lane(self, mask: Typed, numbers: list[int]) -> Iterator[tuple["Body", Typed]]:
+        """Loop over the lanes of `mask`. Yields a body for these operations in scalar code, and the lane."""
+        ops, code, block = self._ops, self._code, self._block
+        depth = min(len(ops[number].scope) for number in numbers)
+        users = {user for number in numbers for user in (number, *ops[number].scope[depth:])}
+        inputs = {arg for user in users for arg in ops[user].args if ops[arg].kind != "const"} - set(numbers)
+        vectors = {number: self.value(number) for number in sorted(inputs)}
+        with code.each_lane(code.binary("and", mask, block.exists)) as lane:
+            scalars = {number: code.lane(value, lane) for number, value in vectors.items()}
+            single = block.single(lane)
+            yield Body(self._program, single, scalars.__getitem__, lambda *_: None, self._fault, self._full, {}), lane
 
     def _each(self, opener: int, numbers: list[int], depth: int) -> None:
         """Lists differ in length, so this takes one lane at a time, in scalar code."""
-        ops, code, block = self._ops, self._code, self._block
+        ops, code = self._ops, self._code
         for number in numbers:
             if ops[number].kind == "get":  # it is the same for every entry
                 self._emit_one(number)
         numbers = [number for number in numbers if ops[number].kind != "get"]
-        inputs = {arg for number in numbers for arg in ops[number].args if ops[arg].kind != "const"} - set(numbers)
-        vectors = {number: self.value(number) for number in sorted(inputs)}
-        with code.each_lane(code.binary("and", self.value(ops[opener].args[0]), block.exists)) as lane:
-            single = block.single(lane)
-            scalars = {number: code.lane(value, lane) for number, value in vectors.items()}
-            inner = Body(self._program, single, scalars.__getitem__, lambda *_: None, self._fault, self._full)
-            length, kept_cell = single.row(ops[opener].detail.length), code.cell("i32", constant("i32", 0))
+        with self._lane_by_lane(self.value(ops[opener].args[0]), numbers) as (inner, _):
+            length, kept_cell = inner._block.row(ops[opener].detail.length), code.cell("i32", constant("i32", 0))
             with code.count(constant("i32", 0), code.load("i32", length)) as (cursor, _):
                 counters = {"cursor": cursor, "kept": code.load("i32", kept_cell)}
                 inner._known.update({n: counters[ops[n].kind] for n in numbers if ops[n].kind in counters})

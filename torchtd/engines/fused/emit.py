@@ -4,11 +4,12 @@ A group is what one thread takes through time: a block of learners with one envi
 in registers; or one learner, whose environments go through each phase of each step a block at a time.
 """
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from torchtd.engines.fused import phases
-from torchtd.engines.fused.body import Body
+from torchtd.engines.fused.body import MOST_ROUNDS, Body, Round
 from torchtd.engines.fused.builder import Builder, Typed, constant, stored_type, vector
 from torchtd.engines.fused.lanes import Argument, Block
 from torchtd.engines.fused.program import Program
@@ -38,7 +39,7 @@ class _Kernel:
     def __init__(self, program: Program, running: int, width: int, shared: bool) -> None:
         self.program, self.ops, self.running, self.width, self.shared = program, program.ops, running, width, shared
         self.code = code = Builder()
-        self.phases = phases.split(program)
+        self.phases = phases.split(program, shared)
         self.learners, self.envs = Typed("i64", "%learners"), Typed("i64", "%envs")
         self.arguments = []
         for array, spec in enumerate(program.arrays):
@@ -77,7 +78,7 @@ class _Kernel:
         block.hold(elements)
         with code.count(ZERO, Typed("i64", "%limit")) as (_, end):
             self._go_on(code.any(block.get(self.running, 0)), group, stopped_in, end)
-            self._phase(phase, block, Typed("ptr", "%scratch"))
+            self._phase(phase, block, Typed("ptr", "%scratch"), {})
         block.release(changed)
 
     def _one_learner(self, learner: Typed, stopped_in: Typed) -> None:
@@ -86,13 +87,29 @@ class _Kernel:
         with code.count(ZERO, Typed("i64", "%limit")) as (_, end):
             running = code.load("i8", code.offset("i8", self.arguments[self.running].pointer, first))
             self._go_on(code.binary("icmp ne", running, 0), learner, stopped_in, end)
-            for phase in self.phases:
+            self._all_lanes(self.phases, learner, {})
+
+    def _all_lanes(self, sequence: Iterable[Sequence[int]], learner: Typed, rounds: dict[int, Round]) -> None:
+        """Take every lane through each phase in turn. The phases inside a `repeat` run once for each round."""
+        code, first = self.code, self.code.binary("mul", learner, self.envs)
+
+        def next_loop(phase: Sequence[int]) -> tuple[int, ...]:
+            return phases.loops_around(self.program, phase[0])[len(rounds) :][:1]
+
+        for opener, group in itertools.groupby(sequence, next_loop):
+            if opener:
+                with code.count(constant("i32", 0), MOST_ROUNDS) as (number, end):
+                    taken = code.cell("i1", constant("i1", 0))
+                    self._all_lanes(group, learner, rounds | {opener[0]: Round(number, taken)})
+                    code.leave_unless(code.load("i1", taken), end)
+                continue
+            for phase in group:
                 with code.count(ZERO, self.envs, self.width) as (env, _):
                     start = code.binary("mul", code.binary("udiv", env, self.width), self.scratch)
                     scratch = code.offset("i8", Typed("ptr", "%scratch"), start)
-                    self._phase(phase, self._block(first, env, self.envs, learner), scratch)
+                    self._phase(phase, self._block(first, env, self.envs, learner), scratch, rounds)
 
-    def _phase(self, phase: Sequence[int], block: Block, scratch: Typed) -> None:
+    def _phase(self, phase: Sequence[int], block: Block, scratch: Typed, rounds: dict[int, Round]) -> None:
         code, ops = self.code, self.ops
 
         def spill(number: int) -> Typed:
@@ -106,7 +123,7 @@ class _Kernel:
             if number in self.spills:
                 code.store(code.convert("zext", value, stored_type(ops[number].dtype)), spill(number))
 
-        Body(self.program, block, outside, defined, self._fault, self._stop_if).emit(phase)
+        Body(self.program, block, outside, defined, self._fault, self._stop_if, rounds).emit(phase)
 
     def _inputs(self, phase: Sequence[int]) -> list[int]:
         """What a phase uses and does not compute, but for constants."""

@@ -50,7 +50,11 @@ class FusedEngine:
         if len(_kernels) > KEPT_KERNELS:
             del _kernels[next(iter(_kernels))]
 
-    def run(self, batch: Steppable, report: Callable[[], None], limit: int = NO_LIMIT) -> None:
+    def run(self, batch: Steppable, report: Callable[[], None]) -> None:
+        self._advance(batch, report, NO_LIMIT)
+        batch.finish()
+
+    def _advance(self, batch: Steppable, report: Callable[[], None], limit: int) -> None:
         state = batch.state
         groups = state.learners if state.shared else -(-state.learners // self._width)
         threads = min(self._threads, groups) if limit == NO_LIMIT else 1  # a restart must not repeat a counted step
@@ -86,7 +90,7 @@ class FusedEngine:
             if not eager.running.any():
                 break
             eager.step()
-            self.run(fused, lambda: None, limit=1)
+            self._advance(fused, lambda: None, limit=1)
         for array, (ours, theirs) in enumerate(zip(fused.state.slots, eager.state.slots, strict=True)):
             rtol, atol = (1e-3, 1e-5) if ours.tensor.is_floating_point() else (0, 0)
             if array not in lists and not torch.allclose(ours.tensor, theirs.tensor, rtol, atol, equal_nan=True):

@@ -31,6 +31,7 @@ BINARY = {
     "sub": ("fsub", "sub", "sub"),
     "mul": ("fmul", "mul", "mul"),
     "div": ("fdiv", "sdiv", "udiv"),
+    "udiv": ("", "udiv", "udiv"),
     "rem": ("frem", "srem", "urem"),
     "and": ("", "and", "and"),
     "or": ("", "or", "or"),

@@ -4,7 +4,8 @@ A block that runs past the last lane repeats that lane. The repeats compute what
 harmless; only sums into shared memory and loops over entries must leave them out.
 """
 
-from collections.abc import Iterable, Sequence
+import contextlib
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from torchtd.engines.fused.builder import Builder, Typed, constant, mangled, numbers, stored_type, vector
@@ -109,6 +110,17 @@ class Block:
         held, self._held = self._held, {}
         for element in changed:
             self.set(*element, self.code.load(*held[element]))
+
+    @contextlib.contextmanager
+    def lend(self, single: "Block", lane: Typed, uses: Sequence[tuple[str, tuple[int, int]]]) -> Iterator[None]:
+        """Let the block of one lane `get` and `set` its part of the elements that are held here."""
+        code = self.code
+        values = {element: code.lane(self.get(*element), lane) for _, element in uses}
+        single._held = {element: (value.type, code.cell(value.type, value)) for element, value in values.items()}
+        yield
+        copies = code.binary("icmp eq", self.rows, code.splat(lane, self.width))  # the lane, and any that repeat it
+        for element in dict.fromkeys(element for kind, element in uses if kind == "set"):
+            self.set(*element, code.select(copies, code.splat(single.get(*element), self.width), self.get(*element)))
 
     def get(self, array: int, element: int) -> Typed:
         """One element of each lane's row."""

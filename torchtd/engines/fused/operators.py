@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from torchtd.engines.fused.instructions import FUNCTIONS
-from torchtd.engines.fused.program import BOOL, INT64, Value
+from torchtd.engines.fused.program import BOOL, INT32, INT64, Value
 from torchtd.errors import CannotFuse
 
 
@@ -57,7 +57,12 @@ def _truncated(a: Value, b: Value) -> tuple[Value, Value]:
     """The quotient towards zero and what is left. The two whole-number divisions that kill a process are avoided."""
     if a.dtype.is_floating_point:
         return (a / b).apply("trunc"), a.apply("rem", b)
-    if a.program.constant(b) not in (None, 0, -1):
+    program, divisor = a.program, a.program.constant(b)
+    if a.dtype in (INT32, INT64) and 0 < (divisor or 0) < 2**31 and (top := program.ceiling(a)) <= 2**31:
+        quotient = program.assume_below(a.to(INT32).apply("udiv", divisor), (top - 1) // divisor + 1)
+        rest = program.assume_below(a.to(INT32) - quotient * divisor, divisor)
+        return quotient.to(a.dtype), rest.to(a.dtype)
+    if divisor not in (None, 0, -1):
         return a / b, a.apply("rem", b)
     zero = a.program.bound(b.eq(0), 1, "a whole number in the env, rule or policy is divided by zero").to(b.dtype)
     negating = b.eq(-1) if b.dtype.is_signed else a.program.const(False, BOOL)
@@ -66,6 +71,8 @@ def _truncated(a: Value, b: Value) -> tuple[Value, Value]:
 
 
 def _wrong_sign(rest: Value, divisor: Value) -> Value:
+    if max(rest.program.ceiling(rest), rest.program.ceiling(divisor)) < math.inf and rest.dtype in (INT32, INT64):
+        return rest.program.const(False, BOOL)
     return rest.ne(0) & ((rest < 0) ^ (divisor < 0))
 
 
@@ -77,7 +84,7 @@ def remainder(a: Value, b: Value) -> Value:
 def floor_divide(a: Value, b: Value) -> Value:
     quotient, rest = _truncated(a, b)
     if not a.dtype.is_floating_point:
-        return quotient - _wrong_sign(rest, b).to(a.dtype)
+        return _wrong_sign(rest, b).select(quotient - 1, quotient)
     quotient = (a - rest) / b - _wrong_sign(rest, b).to(a.dtype)  # as Python and torch do it, which is not floor(a / b)
     whole = quotient.apply("floor")
     return b.eq(0).select(a / b, (quotient - whole > 0.5).select(whole + 1, whole))

@@ -9,10 +9,16 @@ import itertools
 from torchtd.engines.fused.program import WRITES, Program
 
 
-def split(program: Program) -> list[list[int]]:
-    """The live operations, in phases. Constants belong to none."""
+def loops_around(program: Program, number: int) -> tuple[int, ...]:
+    return tuple(opener for opener in program.ops[number].scope if program.ops[opener].kind == "repeat")
+
+
+def split(program: Program, shared: bool) -> list[list[int]]:
+    """The live operations, in phases. Constants belong to none, and no phase of shared lanes straddles a `repeat`."""
     ops = program.ops
     live = [number for number in program.live() if ops[number].kind not in ("const", "width")]
+    if not shared:
+        return [live]
     phases: list[list[int]] = [[]]
     read: set[int] = set()
     written: set[tuple[int, int]] = set()  # (array, operator)
@@ -28,7 +34,9 @@ def split(program: Program) -> list[list[int]]:
         reads = {array for array in reads if program.arrays[array].rows == "learner"}
         writes = {write for write in writes if program.arrays[write[0]].rows == "learner"}
         dirty = {array for array, _ in written}
-        if reads & dirty or any(write[0] in read or (write[0] in dirty and write not in written) for write in writes):
+        clash = any(write[0] in read or (write[0] in dirty and write not in written) for write in writes)
+        straddles = phases[-1] and loops_around(program, phases[-1][-1]) != loops_around(program, unit[0])
+        if reads & dirty or clash or straddles:
             phases.append([])
             read, written = set(), set()
         phases[-1] += unit

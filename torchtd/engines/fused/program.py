@@ -1,6 +1,7 @@
 """One lane's step as a flat list of scalar operations, each defined once."""
 
 import contextlib
+import math
 import struct
 from collections import Counter
 from collections.abc import Iterator
@@ -14,7 +15,8 @@ from torchtd.errors import CannotFuse
 BOOL, INT32, INT64 = torch.bool, torch.int32, torch.int64
 DTYPES = (BOOL, torch.uint8, torch.int8, torch.int16, INT32, INT64, torch.float32, torch.float64)
 WRITES = ("store", "accumulate")
-EFFECTS = (*WRITES, "set", "find", "keep", "bound")
+EFFECTS = (*WRITES, "set", "find", "room", "keep", "bound")
+SCOPES = ("when", "each", "repeat")
 LANES = 2  # traced side by side, which shows whether one reads the other
 MAX_OPS = 20_000  # beyond this, compiling takes longer than most runs
 
@@ -35,6 +37,11 @@ class ListArrays(NamedTuple):
     columns: tuple[int, ...]
 
 
+class Loop(NamedTuple):
+    rare: bool
+    most: int | None
+
+
 class Element(NamedTuple):
     """A place in each lane's row of an array, to which a load or a store adds its index."""
 
@@ -49,7 +56,9 @@ class Op(NamedTuple):
     get(; element) and set(value; element): small state, which may stay in registers
     load(index; element), and store or accumulate(index, value; element): any other
     when(mask): opens a scope that is skipped if no lane has the mask
+    repeat(count; loop): opens a scope that runs until no lane has rounds left. In it, round is the round's number
     find(key, mask; lists)
+    room(length; lists): notes that a list may grow by one
     each(mask; lists): opens a scope that runs for each entry. In it, cursor and kept are where the entry is read and
         written, and keep(flag) says whether it stays
     """
@@ -60,7 +69,7 @@ class Op(NamedTuple):
     detail: Any
     version: int  # of the memory that a read sees, or an effect's place among the effects
     operator: int  # for an effect, the tensor operator that it came from
-    scope: tuple[int, ...]  # the `when` and `each` operations that it is inside, outermost first
+    scope: tuple[int, ...]  # the `when`, `each` and `repeat` operations that it is inside, outermost first
 
 
 class Program:
@@ -94,7 +103,7 @@ class Program:
         number = self._known.get(key)
         if number is None or not self._in_sight(number):
             if not all(map(self._in_sight, key[2])):
-                raise CannotFuse("a value computed inside `when` or `each` is used after it")
+                raise CannotFuse("a value computed inside `when`, `each` or `repeat` is used after it")
             if len(self.ops) > MAX_OPS:
                 raise CannotFuse(f"the step unrolls to more than {MAX_OPS:,} scalar operations")
             number = self._known[key] = len(self.ops)
@@ -115,7 +124,14 @@ class Program:
 
     def appends(self) -> Counter[ListArrays]:
         """The most keys that one step can add to each list."""
-        return Counter(op.detail for op in self.ops if op.kind == "find")
+        counts: Counter[ListArrays] = Counter()
+        for op in self.ops:
+            if op.kind in ("find", "room"):
+                rounds = [self.ops[opener].detail.most for opener in op.scope if self.ops[opener].kind == "repeat"]
+                if None in rounds:
+                    raise CannotFuse("a trace or a pending update grows inside a loop that has no bound")
+                counts[op.detail] += math.prod(rounds)
+        return counts
 
     def const(self, number: Any, dtype: torch.dtype) -> "Value":
         if dtype not in DTYPES:

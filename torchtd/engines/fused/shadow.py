@@ -49,6 +49,7 @@ class Shadows:
         self.program = program
         self.constants: list[Tensor] = []  # the arrays that follow the state's own
         self._carried: list[Carried] = []
+        self._changing: list[Carried | Pointer] = []
         self._stores: dict[int, Registers | Pointer] = {}
         self._tables: dict[int, Pointer] = {}
         self._dtypes: dict[int, torch.dtype] = {}
@@ -58,12 +59,13 @@ class Shadows:
                 raise CannotFuse(f"it has no {tensor.dtype}")
             row, shared = tensor[0].numel(), per_learner and state.shared
             program.arrays.append(Array(tensor.dtype, "learner" if shared else "lane", None if open_ended else row))
-            store: Registers | Pointer
+            store: Carried | Pointer
             if shared or open_ended or row > REGISTER_LIMIT:
                 store = Pointer(self.program, array, row)
             else:
                 store = Carried(self.program, array, tensor.dtype, row)
                 self._carried.append(store)
+            self._changing.append(store)
             self._stores[_key(tensor)], self._dtypes[_key(tensor)] = store, tensor.dtype
 
     def is_traced(self, tensor: Tensor) -> bool:
@@ -124,8 +126,11 @@ class Shadows:
 
     @contextlib.contextmanager
     def inside(self, kind: str, masks: np.ndarray, detail: Any = None) -> Iterator[Value]:
-        """Record operations inside a `when` or an `each`."""
+        """Record operations inside a `when`, an `each` or a `repeat`."""
         self._flush()
+        if kind == "repeat":  # a later round sees what an earlier one wrote
+            for store in self._changing:
+                store.invalidate()
         before = [carried.values.copy() for carried in self._carried]
         openers = [self.program.effect(kind, mask, detail=detail, lane=lane) for lane, mask in enumerate(masks)]
         with self.program.inside(openers[0]):

@@ -63,6 +63,10 @@ class Carried(Registers):
                 self._stored[place] = value
                 self._versions[place] += 1
 
+    def invalidate(self) -> None:
+        self.values[:] = self._stored[:] = None
+        self._versions = [version + 1 for version in self._versions]
+
     def forget_changes(self, before: np.ndarray) -> None:
         """After a scope that may have been skipped, what it fetched or changed must be fetched again."""
         for place, (value, old) in enumerate(zip(self.values, before, strict=True)):

@@ -1,7 +1,7 @@
 """Runs a step once on two lanes, and records what each tensor operator does to each element."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,7 +14,7 @@ from torchtd.engines.base import Steppable
 from torchtd.engines.fused.decompositions import DECOMPOSITIONS
 from torchtd.engines.fused.escapes import Escapes, python_unchanged
 from torchtd.engines.fused.lowering import IGNORES_VALUES, Call, lowering_for, tensors_in
-from torchtd.engines.fused.program import INT32, LANES, ListArrays, Program
+from torchtd.engines.fused.program import INT32, LANES, ListArrays, Loop, Program, Value
 from torchtd.engines.fused.shadow import Shadows, each
 from torchtd.errors import CannotFuse
 
@@ -113,6 +113,18 @@ class _Twins:
         if any(self._program.constant(lane) != 0 for lane in masks):
             with self._shadows.inside("when", masks):
                 block(mask)
+
+    def repeat(self, count: Tensor, block: primitives.Round, rare: bool, most: int | None) -> None:
+        counts = each(lambda value: value.to(INT32), self._shadows.read(count))
+        with self._shadows.inside("repeat", counts, Loop(rare, most)) as opener:
+            rounds = np.array([self._program.op("round", INT32, detail=opener.number, lane=n) for n in range(LANES)])
+            block(self._tensor(rounds, count.dtype), self._tensor(each(Value.__lt__, rounds, counts), torch.bool))
+
+    def make_room(self, length: Tensor, tensors: Sequence[Tensor]) -> None:
+        first, *others = (self._shadows.pointer(tensor).array for tensor in tensors)
+        arrays = ListArrays(self._shadows.pointer(length).array, first, tuple(others))
+        for lane, value in enumerate(self._shadows.read(length)[:, 0]):
+            self._program.effect("room", value + 1, detail=arrays, lane=lane)
 
     def in_range(self, index: Tensor, size: int, message: str) -> Tensor:
         values = each(lambda value: self._program.bound(value, size, message), self._shadows.read(index))
