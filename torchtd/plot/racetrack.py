@@ -10,7 +10,7 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 
 from torchtd.envs import Racetrack
-from torchtd.envs.racetrack import ACCELERATIONS, CRASH_REWARD
+from torchtd.envs.racetrack import ACCELERATIONS
 from torchtd.episodes import Episodes
 from torchtd.errors import SettingError
 from torchtd.plot.style import axes_or_new, legend, new_figure
@@ -56,7 +56,7 @@ def episodes(
         ax = _draw(env, figure.add_subplot(rows, columns, place + 1))
         row, column = env.cells[states].T
         ax.plot(column, row, ".-", color=CAR, linewidth=1, markersize=4)
-        ax.plot(column[rewards == CRASH_REWARD], row[rewards == CRASH_REWARD], "x", color="black", markersize=4)
+        ax.plot(column[rewards == env.crash_reward], row[rewards == env.crash_reward], "x", color="black", markersize=4)
         ax.set_title(f"{title}\nreturn {rewards.sum():g}", fontsize="small", parse_math=False)
         ax.set_axis_off()
     return figure

@@ -1,0 +1,212 @@
+"""The racetrack as an environment."""
+
+import dataclasses
+import os
+import re
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from torchtd.envs.base import Environment
+from torchtd.envs.finite import FiniteMDP
+from torchtd.envs.racetrack import reading
+from torchtd.envs.racetrack.driving import ACCELERATIONS, ANY_SPEED, COAST, CRASHED, FINISHED, RULE_SETS, Physics
+from torchtd.envs.racetrack.maps import DRAWINGS, START, notebook_track, random_tracks
+from torchtd.envs.racetrack.outcomes import Outcomes, listed
+from torchtd.envs.racetrack.tables import EVENT_BITS, MAX_STATES_IN_ALL, Tables, explore
+from torchtd.errors import SettingError
+from torchtd.noise import Noise
+from torchtd.settings import (
+    Setting,
+    check_choice,
+    check_count,
+    choice,
+    derived,
+    given_fields,
+    is_number,
+    require_single,
+    setting,
+    values_of,
+)
+
+TRACKS = ("notebook", *DRAWINGS, "random")
+NOTEBOOK_GAMMA = 0.99
+RANDOM_SIZE, SMALLEST = (16, 16), 6
+MAX_LAYOUT = 2**24 - 1  # float32 holds every whole number up to here
+
+
+def _field(help: str, *choices: str, default: Any = None) -> Any:
+    return dataclasses.field(default=default, metadata={"help": help} | ({"choices": choices} if choices else {}))
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Racetrack(Environment):
+    """The racetrack over its reachable states. Action a changes the speed up and right by `ACCELERATIONS[a]`.
+
+    `rules` fills in each of the fields from `slip` to `finish_reward` that is left out. A file or an array is kept in
+    `track` as text, so that a saved run does not depend on it.
+    """
+
+    track: Any = _field(f"a track file, or one of {', '.join(TRACKS)}", default="notebook")
+    rules: str = _field("the rule set (default: notebook on its own track, else barto)", *RULE_SETS)
+    slip: Setting = setting(None, low=0, high=1, help="chance that the acceleration is lost")
+    observe: str = choice("state", "position", help="position and velocity, or position alone (not Markov)")
+    legend: Any = _field("what a file's symbols mean, such as 0=wall,1=road,2=start,3=finish")
+    _: dataclasses.KW_ONLY
+    min_speed: int = _field("least speed up or right; below 0 a car can go down and left")
+    max_speed: int = _field("greatest speed up or right")
+    path: str = _field("cells that a move must clear", "segment", "rows", "landing")
+    crash: str = _field("where a crash leaves the car", "restart", "stop", "nudge")
+    stall: str = _field("what braking to a halt does", "allow", "ignore", "creep")
+    finish: str = _field("touch a finish cell, or pass the right edge beside one", "touch", "edge")
+    step_reward: Setting = setting(None, help="for a move")
+    crash_reward: Setting = setting(None, help="for a move that crashes")
+    finish_reward: Setting = setting(None, help="for the move that finishes")
+    layout: Setting = setting(None, low=0, high=MAX_LAYOUT, help="seed of the random track; a list races many at once")
+    size: tuple[int, int] | None = _field("rows and columns of the random track (default: 16,16)")
+    _tables: Tables = derived()
+    _slots: Tensor = derived()  # each layout's place among the tables' tracks
+    _slips: bool = derived()
+    n_actions = len(ACCELERATIONS)
+
+    def __post_init__(self) -> None:
+        legend = None if self.legend is None else reading.as_legend(self.legend)
+        vars(self).update(track=_captured(self.track), legend=legend)
+        drawn = None if self.track in ("notebook", "random") else self._read()
+        self._fill_in_rules(drawn.settings if drawn else {})
+        super().__post_init__()
+        tables = explore(self._grids(drawn), Physics(*(getattr(self, name) for name in Physics._fields)))
+        layouts = self._layouts()
+        slots = np.zeros(layouts[-1] + 1, np.int32)
+        slots[layouts] = np.arange(len(layouts))
+        vars(self).update(_tables=tables, _slots=torch.from_numpy(slots), _slips=any(values_of(self.slip)))
+        if drawn and not (tables.moves(0)[1] == FINISHED).any():
+            raise SettingError(
+                f"{reading.name_of(self.track)}, line {drawn.lines[np.argwhere(drawn.grid == START)[0, 0]]}: "
+                f"no finish can be reached from the start under the {self.rules} rules "
+                f"(speeds {self.min_speed} to {self.max_speed}, finish={self.finish!r})"
+            )
+
+    def __repr__(self) -> str:
+        track = repr(self.track) if self.track in TRACKS else f"<{reading.name_of(self.track)}>"
+        usual = RULE_SETS[self.rules] | {"track": self.track, "observe": "state", "legend": self.legend}
+        values = {field.name: getattr(self, field.name) for field in given_fields(self)}
+        given = [f"{k}={v!r}" for k, v in values.items() if isinstance(v, Tensor) or v != usual.get(k)]
+        return f"{type(self).__name__}({', '.join([track, *given])})"
+
+    @property
+    def n_observations(self) -> int:  # type: ignore[misc]
+        """Over several layouts it is the largest, and each learner uses the first rows of its table."""
+        tables = self._tables
+        if self.layout is None or is_number(self.layout):
+            seen = tables.seen.cpu().numpy()[tables.span(self._slot())]
+            return len(seen) if self.observe == "state" else int(seen.max()) + 1
+        return int(tables.first.diff().max() if self.observe == "state" else tables.seen.max() + 1)
+
+    @property
+    def grid(self) -> np.ndarray:
+        """[row, column]: 0 wall, 1 road, 2 start, 3 finish."""
+        return self._tables.grids[self._slot()]
+
+    @property
+    def states(self) -> np.ndarray:
+        """The row, column, speed up and speed right of each state."""
+        return self._tables.states[self._tables.span(self._slot())]
+
+    @property
+    def cells(self) -> np.ndarray:
+        """The row and column of each observation."""
+        return self.states[:, :2] if self.observe == "state" else np.unique(self.states[:, :2], axis=0)
+
+    def reset(self, noise: Noise) -> Tensor:
+        return noise.integer(self._starts(), "start")
+
+    def step(self, state: Tensor, action: Tensor, noise: Noise) -> tuple[Tensor, Tensor, Tensor]:
+        if self._slips:
+            action = torch.where(noise.uniform("slip") < self.slip, COAST, action)
+        code = self._tables.codes[self._row(state) * len(ACCELERATIONS) + action]
+        state, crashed, finished = (code >> EVENT_BITS).long(), (code & CRASHED) != 0, (code & FINISHED) != 0
+        if self.crash == "restart":
+            state = torch.where(crashed, noise.integer(self._starts(), "restart"), state)
+        reward = torch.where(finished, self.finish_reward, torch.where(crashed, self.crash_reward, self.step_reward))
+        return state, reward, finished
+
+    def observation(self, state: Tensor) -> Tensor:
+        return state if self.observe == "state" else self._tables.seen[self._row(state)].long()
+
+    def model(self) -> FiniteMDP:
+        return listed(self.outcomes())
+
+    def outcomes(self) -> Outcomes:
+        """The task in brief, from which `model` and exact values are made."""
+        require_single(self, "a racetrack's model")
+        rewards = self.step_reward, self.crash_reward, self.finish_reward
+        restarts, by_cell = self.crash == "restart", self.observe == "position"
+        return Outcomes(self._tables, self._slot(), self.slip, rewards, restarts, by_cell, self.gamma)
+
+    def _read(self) -> reading.Map:
+        return reading.read_map(DRAWINGS.get(self.track, self.track), reading.name_of(self.track), self.legend or ())
+
+    def _fill_in_rules(self, from_file: dict[str, float]) -> None:
+        rules = ("notebook" if self.track == "notebook" else "barto") if self.rules is None else self.rules
+        check_choice("rules", rules, tuple(RULE_SETS))
+        # Only ZMDP's files have settings, which are those of its own rules.
+        usual = RULE_SETS[rules] | (from_file if rules == "barto" else {})
+        gamma = usual.pop("gamma", NOTEBOOK_GAMMA if rules == "notebook" else 1.0)
+        vars(self).update(
+            {name: usual[name] for name in usual if getattr(self, name) is None}, rules=rules, gamma=gamma
+        )
+        vars(self).update(
+            min_speed=check_count("min_speed", self.min_speed, 0, low=-ANY_SPEED),
+            max_speed=check_count("max_speed", self.max_speed, ANY_SPEED),
+        )
+
+    def _grids(self, drawn: reading.Map | None) -> np.ndarray:
+        if self.track != "random":
+            if self.layout is not None or self.size is not None:
+                raise SettingError("layout and size apply only to track='random'")
+            return (drawn.grid if drawn else notebook_track())[None]
+        size = RANDOM_SIZE if self.size is None else self.size
+        if not isinstance(size, tuple | list) or len(size) != 2:
+            raise SettingError(f"size must be the rows and columns, such as {RANDOM_SIZE}; got {size!r}")
+        rows, columns = (check_count("each of size", side, reading.MAX_SIDE, low=SMALLEST) for side in size)
+        reading.check_size("size", rows, columns)
+        vars(self).update(size=(rows, columns), layout=0 if self.layout is None else self.layout)
+        layouts = self._layouts()
+        if len(layouts) * rows * columns > MAX_STATES_IN_ALL:
+            raise SettingError(f"{len(layouts):,} tracks have over {MAX_STATES_IN_ALL:,} cells: use fewer layouts")
+        return random_tracks(np.array(layouts), rows, columns)
+
+    def _layouts(self) -> list[int]:
+        return sorted({check_count("layout", layout or 0, MAX_LAYOUT, low=0) for layout in values_of(self.layout)})
+
+    def _slot(self) -> int:
+        """Which of the tables' tracks this is, outside a step."""
+        if len(self._tables.grids) == 1:
+            return 0
+        if not is_number(self.layout):
+            raise SettingError("this racetrack has several layouts: make one with a single value of layout")
+        return int(self._slots[int(self.layout)])
+
+    def _row(self, state: Tensor) -> Tensor:
+        one_track = len(self._tables.grids) == 1
+        return state if one_track else self._tables.first[self._slots[self.layout.long()]] + state
+
+    def _starts(self) -> int | Tensor:
+        tables = self._tables
+        return tables.most_starts if len(tables.grids) == 1 else tables.starts[self._slots[self.layout.long()]]
+
+
+def _captured(track: Any) -> str:
+    """A built-in name, or else the text of the map."""
+    if isinstance(track, str) and (track in TRACKS or "\n" in track or "\r" in track):
+        return track
+    if not isinstance(track, str | os.PathLike):
+        return reading.Text.of(reading.array_text(track), "the track array")
+    if isinstance(track, str) and not os.path.exists(os.path.expanduser(track)):
+        if re.fullmatch(r"[#.]*[sS][#.sS]*[fF][#.fF]*", track):  # a map of one row
+            return f"{track}\n"
+        raise SettingError(f"track must be a file, or one of {', '.join(TRACKS)}; there is no file {track!r}")
+    return reading.Text.of(f"{reading.file_text(track)}\n", os.fspath(track))
