@@ -7,7 +7,7 @@ from torchtd.devices import check_device, check_dtype
 from torchtd.envs.base import MAX_STEPS, Environment, check_env, move, observe, select_state, start, time_limit
 from torchtd.errors import SettingError
 from torchtd.noise import Noise
-from torchtd.primitives import in_range
+from torchtd.primitives import in_range, when
 from torchtd.settings import check_count, require_single
 from torchtd.sweep import check_seed, repeated
 
@@ -42,17 +42,28 @@ class Batch:
 
     def step(self, action: Tensor | None = None) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         """Return the next observation (before any reset), the reward, `terminated` and `truncated`."""
+        obs, reward, terminated, truncated = self.advance(action)
+        self.restart(terminated | truncated)
+        return obs, reward, terminated, truncated
+
+    def advance(self, action: Tensor | None = None) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        """`step` without the restarts. A terminated environment stays in the state that it left."""
         if self._env.n_actions:
             action = None if action is None else torch.as_tensor(action, device=self._age.device)
             if action is None or action.is_floating_point() or action.shape not in ((), self._age.shape):
                 raise SettingError(f"action must be one whole number, or one for each of {len(self._age)} environments")
             action = in_range(action.long().expand(len(self._age)), self._env.n_actions, "an action")
-        after, reward, terminated = move(
+        self.state, reward, terminated = move(
             self._env, self.state, self.noise.full(0) if action is None else action, self.noise
         )
         self.noise, self._age = self.noise.after(), self._age + 1
-        truncated = (self._age >= self._limit) & ~terminated
-        done = terminated | truncated
-        self.state = select_state(done, start(self._env, self.noise), after)
-        self._age = torch.where(done, 0, self._age)
-        return observe(self._env, after), reward, terminated, truncated
+        return self.obs, reward, terminated, (self._age >= self._limit) & ~terminated
+
+    def restart(self, where: Tensor) -> None:
+        """Begin a new episode in the environments `where`."""
+
+        def begin(where: Tensor) -> None:
+            self.state = select_state(where, start(self._env, self.noise), self.state)
+            self._age = torch.where(where, 0, self._age)
+
+        when(where, begin)

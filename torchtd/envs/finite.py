@@ -26,7 +26,7 @@ class FiniteMDP(Environment):
     States and actions are numbered from 0. Without `action` it is a Markov reward process. Where `terminated` is
     true the episode ends and `next_state` is ignored. A single number stands for a whole column. `start` is a state
     or a probability for each state. `observations` maps each state to what the learner sees. `available`, as
-    [observation, action], says which actions may be chosen.
+    [observation, action], says which actions may be chosen. The others need no rows, and act as the last that may.
     """
 
     state: Any
@@ -50,23 +50,48 @@ class FiniteMDP(Environment):
         columns = _columns(self)
         n_states = int(columns["state"].max()) + 1
         n_actions = 0 if self.action is None else int(columns["action"].max()) + 1
-        columns, lengths = _grouped(columns, n_states, n_actions)
-        start = _start(self.start, n_states)
         seen = None if self.observations is None else _whole("observations", _array(self.observations))
         if seen is not None and seen.shape != (n_states,):
             raise SettingError(f"observations must have one entry for each of the {n_states:,} states")
+        n_observations = n_states if seen is None else int(seen.max()) + 1
+        available = None if self.available is None else torch.tensor(_array(self.available))
+        if available is not None:
+            check_available("available", available, (n_observations, n_actions))
+            columns = _stand_ins(columns, available.numpy() if seen is None else available.numpy()[seen])
+        columns, lengths = _grouped(columns, n_states, n_actions)
+        start = _start(self.start, n_states)
         vars(self).update(
             columns | {"action": columns["action"] if n_actions else None},
             start=start,
             observations=seen,
+            available=available,
             n_states=n_states,
             n_actions=n_actions,
-            n_observations=n_states if seen is None else int(seen.max()) + 1,
+            n_observations=n_observations,
             _tables=_Tables.of(columns, lengths, start, seen),
         )
-        if self.available is not None:
-            vars(self)["available"] = torch.tensor(_array(self.available))
-            check_available("available", self.available, (self.n_observations, n_actions))
+
+    @staticmethod
+    def from_arrays(P: Any, R: Any, gamma: Setting, *, start: Any = None, **fields: Any) -> "FiniteMDP":
+        """From arrays as pymdptoolbox takes them. P is [action, state, next state], or a list of sparse matrices.
+
+        R is [state], [state, action] or shaped like P. One matrix as P gives a reward process. A state that nothing
+        leaves and that pays nothing ends the episode. Without `start`, an episode starts in any other state.
+        """
+        from torchtd.envs.arrays import read_arrays
+
+        columns, anywhere = read_arrays(P, R)
+        return FiniteMDP(**columns, start=anywhere if start is None else start, gamma=gamma, **fields)
+
+    @staticmethod
+    def from_gymnasium(env: Any, *, gamma: Setting = 0.99, start: Any = None, **options: Any) -> "FiniteMDP":
+        """A Gymnasium task that has a `P` table, with its own state numbers, start distribution and time limit.
+
+        `env` is an environment, or an id that goes to `gymnasium.make` with `options`. Gymnasium has no discount.
+        """
+        from torchtd.envs.toy_text import read_task
+
+        return read_task(env, gamma, start, options)
 
     def __repr__(self) -> str:
         return f"FiniteMDP(<{self.n_states:,} states, {self.n_actions} actions>, gamma={self.gamma!r})"
@@ -162,6 +187,16 @@ def _columns(mdp: FiniteMDP) -> dict[str, np.ndarray]:
         for row in np.flatnonzero(~(np.isfinite(values) & (values >= low)))[:1]:
             raise SettingError(f"{name} must be {kind}, but row {row} is {values[row]}")
     return columns
+
+
+def _stand_ins(columns: dict[str, np.ndarray], available: np.ndarray) -> dict[str, np.ndarray]:
+    """Give each unavailable action the rows of its state's last available one, so that it changes no optimal value."""
+    state, action = columns["state"], columns["action"]
+    last = available.shape[1] - 1 - available[:, ::-1].argmax(1)
+    kept, copied = np.flatnonzero(available[state, action]), np.flatnonzero(action == last[state])
+    place, missing = np.nonzero(~available[state[copied]])
+    rows = np.concatenate([kept, copied[place]])
+    return {name: values[rows] for name, values in columns.items()} | {"action": np.append(action[kept], missing)}
 
 
 def _grouped(columns: dict[str, np.ndarray], n_states: int, n_actions: int) -> tuple[dict[str, np.ndarray], np.ndarray]:

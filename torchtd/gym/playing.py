@@ -1,0 +1,77 @@
+"""A learnt policy as a function from observations to actions."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+
+from torchtd.errors import SettingError
+from torchtd.exact import Solution
+from torchtd.features import Table
+from torchtd.policies import Fixed, as_policy, greedy
+from torchtd.result import Result
+
+Chances = Callable[[np.ndarray], np.ndarray]  # from a batch of observations to weights [observation, action]
+
+
+def policy(source: Any, *, rng: Any = 0, **coordinates: Any) -> Callable[[Any], Any]:
+    """A function that gives the action for one observation, or an array of actions for a VectorEnv's batch.
+
+    Args:
+        source: A result, whose learner at `coordinates` acts greedily; or a solution, a `td.Fixed` or its table.
+        rng: A seed or a NumPy generator, for ties and for a policy that is random.
+    """
+    if coordinates and not isinstance(source, Result):
+        raise SettingError(f"{', '.join(coordinates)} can choose a learner of a result only; rng= seeds the policy")
+    chances = _learnt(source, coordinates) if isinstance(source, Result) else _listed(source)
+    labels = np.array(source.actions) if isinstance(source, Result) and source.actions is not None else None
+    generator = np.random.default_rng(rng)
+
+    def act(obs: Any) -> Any:
+        obs = np.asarray(obs)
+        single = obs.ndim <= (obs.dtype.kind == "f")  # a real observation is a vector
+        totals = chances(obs[None] if single else obs).cumsum(1)
+        actions = (totals <= generator.random((len(totals), 1)) * totals[:, -1:]).sum(1)
+        actions = actions if labels is None else labels[actions]
+        return actions.item() if single else actions
+
+    return act
+
+
+def _listed(source: Any) -> Chances:
+    fixed = as_policy(source.policy if isinstance(source, Solution) else source)
+    if not isinstance(fixed, Fixed):
+        raise SettingError(f"source must be a result or a solution with actions, a td.Fixed or a table; got {fixed!r}")
+    table = fixed.probabilities.numpy()
+
+    def chances(obs: np.ndarray) -> np.ndarray:
+        if obs.ndim != 1 or obs.dtype.kind not in "iu" or obs.min() < 0 or obs.max() >= len(table):
+            raise SettingError(f"this policy takes observations from 0 to {len(table) - 1}, got {obs}")
+        return table[obs]
+
+    return chances
+
+
+def _learnt(result: Result, coordinates: dict[str, Any]) -> Chances:
+    if isinstance(result.settings.features, Table):
+        fixed = result.policy(**coordinates)
+        return _listed(fixed) if result.states is None else _logged(fixed, result.states)
+    learner, available = result.grid.find(coordinates), getattr(result.settings.env, "available", None)
+    if not result.n_actions:
+        raise SettingError("a policy needs action values, but this run learnt state values")
+    if result.summary_arrays["diverged"][learner]:
+        raise SettingError(f"the learner at {coordinates} diverged, so it has no greedy policy")
+
+    def chances(obs: np.ndarray) -> np.ndarray:
+        values = result.predict(obs).flatten(0, len(result.dims) - 1)[learner].cpu()
+        return greedy(values if available is None else torch.where(available[obs], values, -torch.inf)).numpy()
+
+    return chances
+
+
+def _logged(fixed: Fixed, states: list[Any]) -> Chances:
+    """By the log's own labels. In a state that the log lacks, all actions tie."""
+    table = np.pad(fixed.probabilities.numpy(), [(0, 1), (0, 0)], constant_values=1)
+    numbers = {label: number for number, label in enumerate(states)}
+    return lambda obs: table[[numbers.get(label, -1) for label in obs.tolist()]]
