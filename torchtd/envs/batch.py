@@ -48,14 +48,7 @@ class Batch:
 
     def advance(self, action: Tensor | None = None) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         """`step` without the restarts. A terminated environment stays in the state that it left."""
-        if self._env.n_actions:
-            action = None if action is None else torch.as_tensor(action, device=self._age.device)
-            if action is None or action.is_floating_point() or action.shape not in ((), self._age.shape):
-                raise SettingError(f"action must be one whole number, or one for each of {len(self._age)} environments")
-            action = in_range(action.long().expand(len(self._age)), self._env.n_actions, "an action")
-        self.state, reward, terminated = move(
-            self._env, self.state, self.noise.full(0) if action is None else action, self.noise
-        )
+        self.state, reward, terminated = move(self._env, self.state, self._checked(action), self.noise)
         self.noise, self._age = self.noise.after(), self._age + 1
         return self.obs, reward, terminated, (self._age >= self._limit) & ~terminated
 
@@ -67,3 +60,11 @@ class Batch:
             self._age = torch.where(where, 0, self._age)
 
         when(where, begin)
+
+    def _checked(self, action: Tensor | None) -> Tensor:
+        if not self._env.n_actions:
+            return self.noise.full(0)
+        action = None if action is None else torch.as_tensor(action, device=self._age.device)
+        if action is None or action.is_floating_point() or action.shape not in ((), self._age.shape):
+            raise SettingError(f"action must be one whole number, or one for each of {len(self._age)} environments")
+        return in_range(action.long().expand(len(self._age)), self._env.n_actions, "an action")
