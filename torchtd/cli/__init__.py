@@ -12,6 +12,8 @@ from torchtd.errors import TorchTDError
 
 COMMANDS = {
     "train": "train a sweep of learners:  torchtd train racetrack q-learning --alpha 0.1,0.5 --steps 100000",
+    "run": "train what an experiment file describes:  torchtd run experiment.toml",
+    "fit": "learn from logged episodes:  torchtd fit episodes.csv td --update batch",
     "solve": "exact values:  torchtd solve racetrack --gamma 1",
     "plot": "draw the pictures of a saved run:  torchtd plot runs/first",
     "reproduce": "run a published experiment, or list them:  torchtd reproduce racetrack",
@@ -31,7 +33,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             importlib.import_module(f"{__name__}.{command}").main(argv[1:])
     except BrokenPipeError:  # the reader, such as `head`, has had enough
         return 141
-    except (TorchTDError, OSError, MemoryError) as error:
+    except (TorchTDError, OSError, MemoryError, NotImplementedError) as error:
         print(f"torchtd: error: {' '.join(str(error).split()) or type(error).__name__}", file=sys.stderr)
         return 2
     except KeyboardInterrupt:

@@ -1,5 +1,7 @@
 """Where a command writes, and how it prints a table."""
 
+import csv
+import re
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -10,6 +12,7 @@ if TYPE_CHECKING:
     import pandas
 
 ROWS = 24
+FORMULA = re.compile(r"'*\s*[=+\-@]")
 
 
 def add_output(parser: Parser, default: str) -> None:
@@ -22,6 +25,24 @@ def add_quiet(parser: Parser) -> None:
 
 def folder_for(arguments: dict[str, Any], default: Path) -> Path:
     return arguments.pop("out").expanduser() if "out" in arguments else unused(default)
+
+
+def folder_name(*names: str) -> str:
+    """A user's names as one harmless part of a path."""
+    return "-".join(re.sub(r"\W+", "-", name.rpartition(":")[2]).strip("-")[:60] for name in names)
+
+
+def write_csv(table: "pandas.DataFrame", path: Path) -> None:
+    """Text is quoted. What a spreadsheet would run as a formula also gets a ' in front."""
+
+    def inert(cell: Any) -> Any:
+        return f"'{cell}" if isinstance(cell, str) and FORMULA.match(cell) else cell
+
+    table = table.rename(columns=inert)
+    for place, kind in enumerate(table.dtypes):
+        if kind.kind not in "biuf":
+            table.isetitem(place, table.iloc[:, place].astype("category").map(inert, na_action="ignore"))
+    table.to_csv(path, index=False, quoting=csv.QUOTE_NONNUMERIC)
 
 
 def show(table: "pandas.DataFrame") -> None:

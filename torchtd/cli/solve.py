@@ -6,20 +6,23 @@ from pathlib import Path
 import pandas as pd
 
 import torchtd as td
-from torchtd.cli.flags import ENVS, add_choice, build
+from torchtd.cli.building import Builder
+from torchtd.cli.flags import add_role, read_with_parts
 from torchtd.cli.output import ROWS, add_output, show
-from torchtd.cli.parsing import Parser, number
+from torchtd.cli.parsing import Parser
 from torchtd.folders import claimed
+from torchtd.settings import require_single
 
 
 def main(argv: Sequence[str]) -> None:
     parser = Parser("solve", "Compute exact values. Name ENV before --help to see its own flags.")
-    add_choice(parser, "env", ENVS, argv)
-    parser.add_argument("--gamma", type=number, metavar="X", help="discount (default: the environment's)")
+    add_role(parser, "env", ", or gym:ID")
+    parser.add_argument("--gamma", type=float, metavar="X", help="discount (default: the environment's)")
     parser.add_argument("--policy", choices=("optimal", "uniform"), default="optimal", help="(default: optimal)")
     add_output(parser, "write nothing")
-    arguments = parser.read(argv)
-    env = build(ENVS[arguments["env"]], arguments)
+    arguments = read_with_parts(parser, argv, ["env"])
+    env = Builder().part("env", arguments["env"], "env")
+    require_single(env, "torchtd solve")
     if "out" not in arguments:
         _solve(env, arguments["policy"], arguments.get("gamma", env.gamma), None)
         return

@@ -1,0 +1,85 @@
+"""What a dataclass field holds, and how a flag's text becomes that."""
+
+import dataclasses
+import json
+import re
+from typing import Any
+
+from torchtd.cli.names import ROLES
+from torchtd.cli.parsing import number
+from torchtd.errors import SettingError
+from torchtd.settings import is_real
+
+BOOLS = {"true": True, "false": False}
+SCALARS = ("word", "bool", "int", "real", "text")  # the forms for which a list is a sweep
+
+
+def form_of(field: dataclasses.Field[Any]) -> str:
+    """One of SCALARS, a role such as "policy", "tuple", "dict" or "any"; by the annotation, or else the default."""
+    if "choices" in field.metadata:
+        return "word"
+    annotation = getattr(field.type, "__name__", "") if isinstance(field.type, type) else str(field.type)
+    words = set(re.findall(r"\w+", annotation)) | {kind.__name__ for kind in type(field.default).__mro__}
+    for role, (_, base) in ROLES.items():
+        if base in words and role != "schedule":
+            return role
+    outer = set(re.findall(r"\w+", re.sub(r"\[.*\]", "", annotation))) | {type(field.default).__name__}
+    forms = {
+        "dict": outer & {"dict", "Mapping"},
+        "tuple": isinstance(field.default, tuple),
+        "bool": "bool" in outer,
+        "text": outer & {"str", "Path", "PathLike"},
+        "real": "float" in outer or "limits" in field.metadata,
+        "int": "int" in outer,
+    }
+    found = next((form for form, holds in forms.items() if holds), None)
+    return found or ("tuple" if outer & {"tuple", "list", "Sequence"} else "real" if is_real(field) else "any")
+
+
+def from_text(form: str, text: str) -> Any:
+    """The data that an experiment file would hold for a flag's text. A comma list is a list."""
+    if form in ("text", *ROLES):
+        return text
+    if text.startswith(("[", "{")):
+        try:
+            data = json.loads(text)
+        except ValueError as error:
+            raise SettingError(f"{text!r} is not JSON: {error}") from None
+        return {"sweep": [data]} if form in SCALARS and isinstance(data, list) else data
+    if form == "real" and ":" in text:
+        return text  # a schedule
+    parts = listed(text)
+    if form == "dict":
+        pairs = [part.partition("=") for part in text.split(",") if part]
+        if not all(sign for _, sign, _ in pairs):
+            raise SettingError(f"{text!r} is not of the form KEY=VALUE,KEY=VALUE")
+        return {key.strip() or key: guessed(value.strip()) for key, _, value in pairs}
+    values = [_scalar(form, part) for part in parts]
+    if form == "any" and len(values) > 1:
+        return {"sweep": values}
+    return values[0] if len(values) == 1 and form != "tuple" else values
+
+
+def listed(text: str) -> list[str]:
+    return [part.strip() for part in text.split(",") if part.strip()]
+
+
+def guessed(text: str) -> Any:
+    try:
+        return number(text)
+    except SettingError:
+        return (BOOLS | {"none": None}).get(text.lower(), text)
+
+
+def _scalar(form: str, text: str) -> Any:
+    value = text if form == "word" else guessed(text)
+    if form in ("int", "real") and isinstance(value, str | bool):
+        raise SettingError(f"{text!r} is not a number")
+    return value
+
+
+def shown(default: Any) -> str:
+    """A default as a flag would give it."""
+    if isinstance(default, tuple):
+        return ",".join(map(shown, default))
+    return str(default).lower() if isinstance(default, bool) else str(default)

@@ -1,0 +1,105 @@
+"""The class that a name stands for. The built-in names come from the library's own exports."""
+
+import dataclasses
+import functools
+import importlib
+import re
+import sys
+import traceback
+from collections.abc import Mapping
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import torchtd as td
+from torchtd.cli.parsing import suggestion
+from torchtd.errors import SettingError
+from torchtd.settings import given_fields
+
+Imports = Mapping[str, ModuleType] | None  # the user's modules that a file may name; None imports on demand
+
+ROLES = {
+    "env": ("envs", "Environment"),
+    "rule": ("rules", "Rule"),
+    "policy": ("policies", "Policy"),
+    "features": ("features", "Features"),
+    "schedule": ("schedules", "Schedule"),
+}
+GYM = "gym:"
+
+
+@dataclasses.dataclass(frozen=True)
+class Optimal:
+    """Stands for the policy of `td.solve(env)`."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Gym:
+    """Stands for `FiniteMDP.from_gymnasium`."""
+
+    options: dict[str, Any] = dataclasses.field(
+        default_factory=dict, metadata={"help": "arguments of gymnasium.make, such as is_slippery=false"}
+    )
+
+
+@functools.cache
+def built_in(role: str) -> dict[str, type]:
+    module, base = importlib.import_module(f"torchtd.{ROLES[role][0]}"), getattr(td, ROLES[role][1])
+    exported = {name: getattr(module, name, None) for name in vars(module).get("__all__") or dir(td)}
+    kinds = {
+        kebab(name.removesuffix("Decay")): kind
+        for name, kind in exported.items()
+        if isinstance(kind, type) and issubclass(kind, base) and not name.endswith(base.__name__)  # as TraceRule does
+        if not any("Callable" in str(field.type) and is_required(field) for field in given_fields(kind))
+    }
+    return dict(sorted((kinds | ({"optimal": Optimal} if role == "policy" else {})).items()))
+
+
+def kebab(name: str) -> str:
+    return re.sub(r"(?<=[a-z0-9])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])", "-", name).lower()
+
+
+def is_required(field: dataclasses.Field[Any]) -> bool:
+    return field.default is dataclasses.MISSING and field.default_factory is dataclasses.MISSING
+
+
+def kind_of(role: str, name: str, imports: Imports = None) -> type:
+    """The class of a built-in name in any case or spelling, of `gym:ID`, or of `module:Class`."""
+    if role == "env" and name.startswith(GYM):
+        if imports is not None and name.count(":") > 1:
+            raise SettingError(f"{name!r} would have Gymnasium import a module: pass --import, and give the id alone")
+        return Gym
+    if ":" in name:
+        return _users_own(role, name, imports)
+    for known, kind in built_in(role).items():
+        if re.sub("[-_ ]", "", name.lower()) in (known.replace("-", ""), kind.__name__.lower()):
+            return kind
+    raise SettingError(f"there is no {role} {name!r}; {suggestion(name, built_in(role))}")
+
+
+def imported(source: str) -> ModuleType:
+    """A user's module, by its name or as a .py file. The current folder is searched first."""
+    file = Path(source).expanduser() if source.endswith(".py") else None
+    folder = str((file.parent if file else Path()).resolve())
+    if folder not in sys.path:
+        sys.path.insert(0, folder)
+    try:
+        module = importlib.import_module(file.stem if file else source)
+    except Exception as error:
+        where = traceback.extract_tb(error.__traceback__)[-1]
+        line = "" if "importlib" in where.filename else f" ({where.filename}, line {where.lineno})"
+        raise SettingError(f"cannot import {source}: {type(error).__name__}: {error}{line}") from None
+    if file and Path(module.__file__ or "").resolve() != file.resolve():
+        raise SettingError(f"cannot import {source}: another module is called {file.stem}")
+    return module
+
+
+def _users_own(role: str, name: str, imports: Imports) -> type:
+    source, _, attribute = name.rpartition(":")
+    if imports is not None and source not in imports:
+        raise SettingError(f"{name!r} would run the code in {source}: if you trust it, pass --import {source}")
+    module, base = imported(source) if imports is None else imports[source], getattr(td, ROLES[role][1])
+    fitting = {key: kind for key, kind in vars(module).items() if isinstance(kind, type) and issubclass(kind, base)}
+    if attribute not in fitting:
+        raise SettingError(f"{source} has no td.{base.__name__} called {attribute!r}; {suggestion(attribute, fitting)}")
+    return fitting[attribute]

@@ -1,0 +1,55 @@
+"""The other arguments of td.train and td.fit, as fields, so that they are flags and keys as the parts' fields are."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from torchtd.cli.building import Builder
+from torchtd.engines import ENGINES
+from torchtd.metrics import METRICS
+from torchtd.settings import check_choice, choice, setting
+
+DTYPES = ("float32", "float64")
+
+
+def option(default: Any, help: str) -> Any:
+    return dataclasses.field(default=default, metadata={"help": help})
+
+
+@dataclasses.dataclass(frozen=True)
+class Learning:
+    init: float = setting(0.0, help="first value of every weight")
+    bins: int = option(100, "most points in a curve")
+    engine: str = choice(*ENGINES)
+    device: str = option("cpu", "such as cuda")
+    dtype: str = choice(*DTYPES)
+
+
+@dataclasses.dataclass(frozen=True)
+class Training(Learning):
+    steps: int | None = option(None, "budget of each environment, in steps")
+    episodes: int | None = option(None, "budget of each environment, in episodes")
+    seeds: tuple[int, ...] = option((1,), "a count, or a list such as 3,7 or 7,")
+    envs: int = option(1, "environments that feed each learner")
+    update: str = choice("step", "episode", help="when increments are applied")
+    max_episode_steps: int | None = option(None, "time limit (default: the environment's)")
+    record: tuple[str, ...] | None = option(None, f"curves, of {','.join(METRICS)}")
+    keep_values: bool = option(True, "--no-keep-values saves curves and greedy returns only")
+
+
+@dataclasses.dataclass(frozen=True)
+class Fitting(Learning):
+    update: str = choice("step", "episode", "batch", help="when increments are applied; batch repeats until it settles")
+
+
+def keywords(kind: type, given: Mapping[str, Any], builder: Builder) -> dict[str, Any]:
+    """The keyword arguments for those keys of `given` that are fields of `kind`."""
+    values = builder.fields(kind, given, "")
+    if isinstance(given.get("seeds"), str) and "," not in given["seeds"] and len(values["seeds"]) == 1:
+        (values["seeds"],) = values["seeds"]
+    if "dtype" in values:
+        check_choice("dtype", values["dtype"], DTYPES)
+        values["dtype"] = getattr(torch, values["dtype"])
+    return values
