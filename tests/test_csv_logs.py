@@ -86,6 +86,11 @@ def test_errors_give_the_file_the_line_and_the_cause(text, cause, read):
         read(text)
 
 
+@pytest.mark.parametrize("cell", ["-1,200.5", "-1.200,5", "-1\xa0200,5", "-1 200.5"])
+def test_thousands_separators_that_leave_no_doubt(cell, read):
+    assert read(f"episode;state;reward\n1;A;{cell}\n1;A;2").reward.tolist() == [-1200.5, 2]
+
+
 def test_decimal_settles_a_doubt(read):
     assert read("episode;state;reward\n1;A;1.250", decimal=".").reward.tolist() == [1.25]
     assert read("episode\tstate\treward\n1\tA\t1,250", decimal=",").reward.tolist() == [1.25]

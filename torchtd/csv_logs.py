@@ -20,6 +20,11 @@ MAX_ROWS = 50_000_000
 HEADER_WITHIN = 100  # lines
 SEPARATORS = ",;\t|"
 ENCODING = "utf-8-sig"
+GROUPED = {  # a thousands separator, and the numbers in which it can be nothing else
+    r",": r"[+-]?\d{1,3}(,\d{3})+(\.\d+|,\d{3})",
+    r"\.": r"[+-]?\d{1,3}(\.\d{3})+(,\d+|\.\d{3})",
+    "[ \xa0\u202f]": "[+-]?[0-9]{1,3}([ \xa0\u202f][0-9]{3})+([.,][0-9]+)?",
+}
 SURPLUS = "past the last column"
 
 
@@ -145,6 +150,8 @@ def _from_text(column: pd.Series, mark: str, certain: bool) -> pd.Series:
         wrong = times.isna() & column.notna()
         refuse(column, wrong, lambda row: f"t must be a date like the others, got '{column.iloc[row]}'")
         return times
+    for grouping, whole in GROUPED.items():
+        text = text.mask(text.str.fullmatch(whole), text.str.replace(grouping, "", regex=True))
     other = "." if mark == "," else ","
     doubtful = text.str.contains(other, regex=False)
     if not certain:  # one number such as 0,5 settles it, unless the column has both marks

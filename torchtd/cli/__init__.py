@@ -2,6 +2,7 @@
 
 import argparse
 import importlib
+import io
 import sys
 import warnings
 from collections.abc import Sequence
@@ -22,6 +23,8 @@ COMMANDS = {
 
 def main(argv: Sequence[str] | None = None) -> int:
     argv = list(sys.argv[1:] if argv is None else argv)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a terminal may lack λ, or the letters of a label
     listing = "\n".join(f"  {name:<11}{text}" for name, text in COMMANDS.items())
     parser = Parser("", "Temporal-difference learning in batches.", epilog=f"commands:\n{listing}")
     parser.add_argument("command", choices=COMMANDS, metavar="COMMAND", help="one of the commands below")
