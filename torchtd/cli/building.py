@@ -51,7 +51,7 @@ class Builder:
             if is_required(field) and field.name not in fields:
                 raise SettingError(f"{name} needs a value for {field.name}")
         if kind is Gym:
-            return td.envs.FiniteMDP.from_gymnasium(name.removeprefix(GYM), **fields.get("options", {}))
+            return td.envs.FiniteMDP.from_gymnasium(name.removeprefix(GYM), **fields.pop("options", {}) | fields)
         if kind is not Optimal:
             return kind(**fields)
         if self.env is None:
@@ -68,7 +68,7 @@ class Builder:
                 data = from_text(form, data)
         if form in SCALARS and isinstance(data, list):
             data = {"sweep": data}
-        if form == "dict" or not isinstance(data, dict):
+        if not isinstance(data, dict) or (form in ("dict", "any") and not data.keys() & {"sweep", *DRAWS}):
             return self._single(form, data, where)
         if form == "real" and "name" in data:
             return self.part("schedule", data, where)

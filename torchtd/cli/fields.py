@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import re
+from collections.abc import Sequence
 from typing import Any
 
 from torchtd.cli.names import ROLES
@@ -10,6 +11,7 @@ from torchtd.cli.parsing import number
 from torchtd.errors import SettingError
 from torchtd.settings import is_real
 
+MAX_RANGE = 1_000_000
 BOOLS = {"true": True, "false": False}
 SCALARS = ("word", "bool", "int", "real", "text")  # the forms for which a list is a sweep
 
@@ -48,13 +50,14 @@ def from_text(form: str, text: str) -> Any:
         return {"sweep": [data]} if form in SCALARS and isinstance(data, list) else data
     if form == "real" and ":" in text:
         return text  # a schedule
-    parts = listed(text)
     if form == "dict":
         pairs = [part.partition("=") for part in text.split(",") if part]
         if not all(sign for _, sign, _ in pairs):
             raise SettingError(f"{text!r} is not of the form KEY=VALUE,KEY=VALUE")
         return {key.strip() or key: guessed(value.strip()) for key, _, value in pairs}
-    values = [_scalar(form, part) for part in parts]
+    values = [value for part in listed(text) for value in _values(form, part)]
+    if form == "any" and any(isinstance(value, str) for value in values):
+        return text
     if form == "any" and len(values) > 1:
         return {"sweep": values}
     return values[0] if len(values) == 1 and form != "tuple" else values
@@ -71,11 +74,17 @@ def guessed(text: str) -> Any:
         return (BOOLS | {"none": None}).get(text.lower(), text)
 
 
-def _scalar(form: str, text: str) -> Any:
+def _values(form: str, text: str) -> Sequence[Any]:
+    """One value, or the whole numbers of a range such as 0..9."""
+    if ends := re.fullmatch(r"(-?\d{1,18})\.\.(-?\d{1,18})", text):
+        values = range(int(ends[1]), int(ends[2]) + 1)
+        if not 0 < len(values) <= MAX_RANGE:
+            raise SettingError(f"the range {text} must hold from 1 to {MAX_RANGE:,} numbers")
+        return values
     value = text if form == "word" else guessed(text)
     if form in ("int", "real") and isinstance(value, str | bool):
         raise SettingError(f"{text!r} is not a number")
-    return value
+    return [value]
 
 
 def shown(default: Any) -> str:

@@ -2,12 +2,13 @@
 
 import argparse
 import dataclasses
+import os
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from torchtd.cli.building import DEFAULT_NAMES, names_in
-from torchtd.cli.fields import form_of, shown
+from torchtd.cli.fields import form_of, listed, shown
 from torchtd.cli.names import ROLES, built_in, is_required, kind_of
 from torchtd.cli.parsing import Parser
 from torchtd.errors import SettingError
@@ -58,17 +59,16 @@ def read_with_parts(parser: Parser, argv: Sequence[str], roles: Sequence[str]) -
         _add_field(groups[title], field, [short, flag_of(key)][not mine :], ".".join(key))
     arguments: dict[str, Any] = {}
     for dotted, value in parser.read(argv).items():
-        *path, last = [*dotted.split("."), "name"] if _names_part(dotted, roles, fields) else dotted.split(".")
+        key = tuple(dotted.split("."))
+        form = form_of(fields[key][1]) if key in fields else dotted if dotted in roles else None
+        if form == "text" and "," in value and "\n" not in value and not os.path.exists(value):
+            value = listed(value)  # only here, since a file has lists of its own
+        *path, last = (*key, "name") if form in ROLES else key
         table = arguments
         for step in path:
             table = table.setdefault(step, {})
         table[last] = value
     return arguments
-
-
-def _names_part(dotted: str, roles: Sequence[str], fields: dict[Key, tuple[str, dataclasses.Field[Any]]]) -> bool:
-    key = tuple(dotted.split("."))
-    return dotted in roles or (key in fields and form_of(fields[key][1]) in ROLES)
 
 
 def _fields_under(

@@ -37,6 +37,7 @@ class Optimal:
 class Gym:
     """Stands for `FiniteMDP.from_gymnasium`."""
 
+    gamma: float | None = td.setting(None, help="discount (default: 0.99)")
     options: dict[str, Any] = dataclasses.field(
         default_factory=dict, metadata={"help": "arguments of gymnasium.make, such as is_slippery=false"}
     )
