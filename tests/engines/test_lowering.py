@@ -192,6 +192,8 @@ ROUNDED = {
         x.sigmoid(),
         x.atan2(y),
         i.sin(),
+        x.expm1(),
+        x.atan(),
     ],
     "composites": lambda x, y, i, j: [
         x.abs() ** y,

@@ -4,6 +4,7 @@ tracer, escapes, shadow, stores                  record the step, element by ele
 lowering, operators, indexing, decompositions    say what each tensor operator does to the elements
 phases                                           cut it where environments that share weights must wait
 emit, body, lanes, instructions, builder         write it as LLVM IR on vectors of lanes
+elementary, formulas                             write sin, exp, log and their kin in plain arithmetic
 kernel, engine                                   compile it, check it, and run it on every core
 """
 

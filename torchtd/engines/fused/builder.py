@@ -2,7 +2,7 @@
 
 import contextlib
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import torch
@@ -58,12 +58,26 @@ def mangled(type: str) -> str:
 class Builder:
     def __init__(self) -> None:
         self._names = itertools.count()
-        self._declarations: dict[str, None] = {}
+        self._declarations: dict[str, str] = {}  # of other functions, by name
         self._cells: list[str] = []
         self._lines: list[str] = []
 
     def function(self, signature: str) -> str:
-        return "\n".join([*self._declarations, f"define {signature} {{", *self._cells, *self._lines, "}", RARELY])
+        """A module with this function, and all that it calls."""
+        return "\n".join([*self._declarations.values(), self._definition(signature), RARELY])
+
+    def _definition(self, signature: str) -> str:
+        return "\n".join([f"define {signature} {{", *self._cells, *self._lines, "}"])
+
+    def subroutine(self, name: str, type: str, body: Callable[..., Typed], *args: Typed) -> Typed:
+        """Call a function that `body(builder, *parameters)` writes once for each name and type."""
+        name = f"{name}_{mangled(args[0].type)}"
+        if name not in self._declarations:
+            inner, parameters = Builder(), [Typed(arg.type, f"%x{place}") for place, arg in enumerate(args)]
+            inner._declarations = self._declarations
+            inner.do(f"ret {body(inner, *parameters)}")
+            self._declarations[name] = inner._definition(f"internal {type} @{name}({', '.join(map(str, parameters))})")
+        return self.call(type, name, *args)
 
     def do(self, instruction: str) -> None:
         self._lines.append(instruction)
@@ -96,7 +110,7 @@ class Builder:
         return self.load(no.type, chosen)
 
     def call(self, type: str, function: str, *args: Typed) -> Typed:
-        self._declarations[f"declare {type} @{function}({', '.join(arg.type for arg in args)})"] = None
+        self._declarations.setdefault(function, f"declare {type} @{function}({', '.join(arg.type for arg in args)})")
         instruction = f"call {type} @{function}({', '.join(map(str, args))})"
         if type != "void":
             return self.let(type, instruction)

@@ -4,26 +4,10 @@ from collections.abc import Sequence
 
 import torch
 
+from torchtd.engines.fused import elementary
 from torchtd.engines.fused.builder import Builder, Typed, constant, element_type
 
-# The same names in torch and among LLVM's intrinsics
-FUNCTIONS = (
-    "sqrt",
-    "exp",
-    "exp2",
-    "log",
-    "log2",
-    "log10",
-    "sin",
-    "cos",
-    "tan",
-    "tanh",
-    "asin",
-    "acos",
-    "atan",
-    "atan2",
-)
-INTRINSICS = (*FUNCTIONS, "pow", "fabs", "floor", "ceil", "trunc", "roundeven")
+INTRINSICS = ("sqrt", "fabs", "floor", "ceil", "trunc", "roundeven")
 
 # For real numbers, signed whole numbers and unsigned ones
 BINARY = {
@@ -32,7 +16,7 @@ BINARY = {
     "mul": ("fmul", "mul", "mul"),
     "div": ("fdiv", "sdiv", "udiv"),
     "udiv": ("", "udiv", "udiv"),
-    "rem": ("frem", "srem", "urem"),
+    "rem": ("", "srem", "urem"),
     "and": ("", "and", "and"),
     "or": ("", "or", "or"),
     "xor": ("", "xor", "xor"),
@@ -60,6 +44,8 @@ def arithmetic(code: Builder, kind: str, dtype: torch.dtype, operand: torch.dtyp
         return code.rarely(*args)
     if kind == "neg":
         return code.let(args[0].type, f"fneg {args[0]}")
+    if kind in elementary.FUNCTIONS:
+        return elementary.call(code, kind, *args)
     if kind in INTRINSICS:
         return code.intrinsic(kind, *args)
     return code.binary(BINARY[kind][0 if operand.is_floating_point else 1 if operand.is_signed else 2], *args)

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from torchtd.engines.fused.instructions import FUNCTIONS
+from torchtd.engines.fused.elementary import FUNCTIONS
 from torchtd.engines.fused.program import BOOL, INT32, INT64, Value
 from torchtd.errors import CannotFuse
 
@@ -56,7 +56,7 @@ def absolute(x: Value) -> Value:
 def _truncated(a: Value, b: Value) -> tuple[Value, Value]:
     """The quotient towards zero and what is left. The two whole-number divisions that kill a process are avoided."""
     if a.dtype.is_floating_point:
-        return (a / b).apply("trunc"), a.apply("rem", b)
+        return (a / b).apply("trunc"), a.apply("fmod", b)
     program, divisor = a.program, a.program.constant(b)
     if a.dtype in (INT32, INT64) and 0 < (divisor or 0) < 2**31 and (top := program.ceiling(a)) <= 2**31:
         quotient = program.assume_below(a.to(INT32).apply("udiv", divisor), (top - 1) // divisor + 1)
@@ -139,7 +139,7 @@ def _function(name: str) -> Callable[..., Value]:
 
 # Each takes its operands in their promoted dtype, but for the masks that MASKS names.
 ELEMENTWISE: dict[str, Callable[..., Value]] = {
-    **{name: _function(name) for name in FUNCTIONS},
+    **{name: _function(name) for name in ("sqrt", *FUNCTIONS) if name not in ("pow", "fmod")},
     **{name: functools.partial(rounded, name) for name in ("floor", "ceil", "trunc")},
     "round": functools.partial(rounded, "roundeven"),
     "add": lambda a, b, alpha=1: a + b * alpha,

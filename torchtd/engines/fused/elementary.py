@@ -1,0 +1,198 @@
+"""Elementary functions in plain arithmetic, within a few units in the last place.
+
+The C library's take one lane at a time, and a GPU has none. These vectorise, and give the same bits on every target.
+"""
+
+import functools
+import math
+from collections.abc import Callable
+
+from torchtd.engines.fused.builder import Builder, Typed, constant
+from torchtd.engines.fused.formulas import Cell, Number, half_pi, log_two, pieces
+
+WINDOW = 192  # bits of 2 / pi that decide a large angle's remainder
+
+
+def call(code: Builder, name: str, *args: Typed) -> Typed:
+    return _outlined(code, name, FUNCTIONS[name], args[0].type, *args)
+
+
+def _outlined(code: Builder, name: str, function: Callable[..., Number], type: str, *args: Typed) -> Typed:
+    return code.subroutine(name, type, lambda inner, *xs: function(*(Number(inner, x) for x in xs)).value, *args)
+
+
+def _clamped(x: Number, limit: float) -> Number:
+    return x.but(x > limit, limit).but(x < -limit, -limit)
+
+
+def _small_expm1(x: Number) -> Number:
+    return x + x * x * x.series(lambda n: 1 / math.factorial(n + 2), math.log(2) / 2)
+
+
+def _split_exp(x: Number) -> tuple[Number, Number]:
+    """p and k such that exp(x) = (1 + p) * 2**k."""
+    x = _clamped(x, 1.25 * x.format.bias)
+    real, whole = (x * (1 / math.log(2))).nearest()
+    high, low = pieces(log_two(), x.format.digits - 11, 2)
+    return _small_expm1(x - real * high - real * low), whole
+
+
+def _scaled(x: Number, power: Number) -> Number:
+    half = power >> 1  # in two steps, to reach infinity and the subnormal numbers
+    return x * x.two_to(half) * x.two_to(power - half)
+
+
+def exp(x: Number) -> Number:
+    part, power = _split_exp(x)
+    return _scaled(part + 1, power)
+
+
+def exp2(x: Number) -> Number:
+    x = _clamped(x, 1.5 * x.format.bias)
+    real, whole = x.nearest()
+    return _scaled(_small_expm1((x - real) * math.log(2)) + 1, whole)
+
+
+def expm1(x: Number) -> Number:
+    part, power = _split_exp(x)
+    scale = x.two_to(power)
+    return (part * scale + (scale - 1)).but(abs(x) > 40, _scaled(part + 1, power) - 1).apply("copysign", x)
+
+
+def tanh(x: Number) -> Number:
+    grown = expm1(abs(_clamped(x, 20)) * 2)
+    return (grown / (grown + 2)).apply("copysign", x)
+
+
+def _split_log(x: Number) -> tuple[Number, Number]:
+    """p and k such that log(x) = p + k * log(2)."""
+    (_, digits, bias), element = x.format, x.value.element
+    subnormal = x < 2.0 ** (1 - bias)
+    bits = x.but(subnormal, x * 2.0**digits).bits()
+    power = (bits - x.like(math.sqrt(0.5)).bits()) >> digits
+    excess = (bits - (power << digits)).convert("bitcast", element) - 1
+    ratio = excess / (excess + 2)  # log(1 + excess) is twice its hyperbolic arctangent
+    square = ratio * ratio
+    part = excess - ratio * (excess - square * square.series(lambda n: 2 / (2 * n + 3), 0.03))
+    part = x.but(x < math.inf, part).but(x.equals(0), -math.inf).but(x < 0, math.nan)
+    return part, power.but(subnormal, power - digits).convert("trunc", "i32").convert("sitofp", element)
+
+
+def log(x: Number) -> Number:
+    part, power = _split_log(x)
+    high, low = pieces(log_two(), x.format.digits - 11, 2)
+    return power * high + (power * low + part)
+
+
+def log2(x: Number) -> Number:
+    part, power = _split_log(x)
+    return power + part * (1 / math.log(2))
+
+
+def power(base: Number, exponent: Number) -> Number:
+    """For float32. The logarithm needs more digits than the result has."""
+    if base.value.element == "double":
+        return base.apply("pow", exponent)
+    size = abs(base)
+    result = exp2(log2(size.convert("fpext", "double")) * exponent.convert("fpext", "double"))
+    result = result.convert("fptrunc", "float").but(size.equals(1) & abs(exponent).equals(math.inf), 1)
+    whole, half = exponent.apply("floor"), exponent * 0.5
+    result = result.but(whole.equals(exponent) & (half.apply("floor") < half), result.apply("copysign", base))
+    result = result.but((base < 0) & (size < math.inf) & (whole < exponent), math.nan)
+    return result.but(base.equals(1) | exponent.equals(0), 1)
+
+
+def _large_turns(x: Number) -> Number:
+    """A large scalar x > 0 in turns, modulo one, in units of 2**-WINDOW (Payne and Hanek, 1983)."""
+    (_, digits, bias), bits = x.format, x.bits()
+    places = bias + WINDOW
+    table = Number(x.code, constant(f"i{places + 1}", int(2**places / (4 * half_pi()))))
+    shift = bits.like(2 * bias + digits) - (bits >> digits)
+    window = (table >> shift.convert("zext", table.value.type)).convert("trunc", f"i{WINDOW}")
+    return window * ((bits & (2**digits - 1)) | 2**digits).convert("zext", f"i{WINDOW}")
+
+
+def _large_reduced(x: Number) -> Number:
+    """What `_quarter_turns` gives for a large scalar x > 0, as a pair of reals."""
+    turns, element = _large_turns(x), x.value.element
+    quarters = ((turns + 2 ** (WINDOW - 3)) >> (WINDOW - 2)).convert("trunc", "i32").convert("sitofp", element)
+    high, low = (((turns << 2) >> (WINDOW - shift)).convert("trunc", "i64") for shift in (64, 128))
+    high = high - (low >> 63)  # since `low` is read as signed
+    rest = (high.convert("sitofp", element) + low.convert("sitofp", element) * 2.0**-64) * (math.pi * 2.0**-65)
+    return Number(x.code, x.code.pack([rest.value, quarters.value]))
+
+
+def _quarter_turns(x: Number) -> tuple[Number, Number]:
+    """r and k such that x = r + k * pi / 2, give or take whole turns, for x >= 0 (Cody and Waite, 1980)."""
+    code, spare = x.code, 10 if x.value.element == "float" else 20
+    real, _ = (x * (2 / math.pi)).nearest()
+    rest = functools.reduce(lambda x, piece: x - real * piece, pieces(half_pi(), x.format.digits + 1 - spare, 4), x)
+    cells, large = [code.cell(part.value.type, part.value) for part in (rest, real)], (x > 2**spare) & (x < math.inf)
+    with code.only_if(large.any(), rarely=True), code.each_lane(large.value) as lane:
+        element = x.value.element
+        pair = _outlined(code, "reduce", _large_reduced, f"<2 x {element}>", code.lane(x.value, lane))
+        for place, cell in enumerate(cells):
+            code.store(code.lane(pair, place), code.offset(element, cell, lane))
+    rest, real = (Number(code, code.load(x.value.type, cell)) for cell in cells)
+    return rest, real.nearest()[1]
+
+
+def _sine_at(rest: Number, quarters: Number) -> Number:
+    square, reach = rest * rest, (math.pi / 4) ** 2
+    sine = rest - rest * square * square.series(lambda n: (-1) ** n / math.factorial(2 * n + 3), reach)
+    cosine = square.series(lambda n: (-1) ** n / math.factorial(2 * n), reach)
+    result = cosine.but((quarters & 1).equals(0), sine)
+    return result.but((quarters & 2) > 0, -result)
+
+
+def sin(x: Number) -> Number:
+    return _sine_at(*_quarter_turns(abs(x))) * x.like(1).apply("copysign", x)
+
+
+def cos(x: Number) -> Number:
+    rest, quarters = _quarter_turns(abs(x))
+    return _sine_at(rest, quarters + 1)
+
+
+def atan2(y: Number, x: Number) -> Number:
+    up, across = abs(y), abs(x)
+    steep = up > across
+    slope = (up.but(steep, across) / across.but(steep, up)).but(up.equals(across), up.but(up > 0, 1))
+    far = slope > math.tan(math.pi / 8)
+    slope = slope.but(far, (slope - 1) / (slope + 1))
+    square = slope * slope
+    angle = slope - slope * square * square.series(lambda n: (-1) ** n / (2 * n + 3), math.tan(math.pi / 8) ** 2)
+    angle = angle.but(far, angle + math.pi / 4)
+    angle = angle.but(steep, -angle + math.pi / 2)
+    return angle.but(x.bits() < 0, -angle + math.pi).apply("copysign", y)
+
+
+def _other_side(x: Number) -> Number:
+    return ((-x + 1) * (x + 1)).apply("sqrt")
+
+
+def fmod(x: Number, y: Number) -> Number:
+    """Exactly, by long division."""
+    code, size = x.code, abs(y)
+    rest, step = Cell(x.like(math.nan).but((abs(x) < math.inf) & (size > 0), abs(x))), Cell(size)
+    with code.loop() as end:
+        fits = step.get() * 2 <= rest.get()
+        code.leave_unless(fits.any(), end)
+        step.set(step.get().but(fits, step.get() * 2))
+    with code.loop() as end:
+        code.leave_unless((rest.get() >= size).any(), end)
+        rest.set(rest.get().but((rest.get() >= step.get()) & (rest.get() >= size), rest.get() - step.get()))
+        step.set(step.get() * 0.5)
+    return rest.get().apply("copysign", x)
+
+
+# By their names in torch
+FUNCTIONS: dict[str, Callable[..., Number]] = {
+    **{function.__name__: function for function in (exp, exp2, expm1, tanh, log, log2, sin, cos, atan2, fmod)},
+    "log10": lambda x: log(x) / math.log(10),
+    "pow": power,
+    "tan": lambda x: sin(x) / cos(x),
+    "asin": lambda x: atan2(x, _other_side(x)),
+    "acos": lambda x: atan2(_other_side(x), x),
+    "atan": lambda x: atan2(x, x.like(1)),
+}
