@@ -122,7 +122,8 @@ class VectorEnv(gymnasium.vector.VectorEnv):
         return obs, reward, terminated, truncated, self._info(obs)
 
     def _info(self, obs: np.ndarray, where: np.ndarray | None = None) -> dict[str, Any]:
-        return _masked(self._copies.info(obs), np.ones(self.num_envs, bool) if where is None else where)
+        where = np.ones(self.num_envs, bool) if where is None else where
+        return _masked({key: rows * where[:, None] for key, rows in self._copies.info(obs).items()}, where)
 
 
 def _masked(info: dict[str, Any], where: np.ndarray) -> dict[str, Any]:

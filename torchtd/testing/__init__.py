@@ -1,0 +1,6 @@
+"""Checks that a user's own classes keep their side of the protocols."""
+
+from torchtd.testing.contract import BrokenContract
+from torchtd.testing.envs import check_env
+
+__all__ = ["BrokenContract", "check_env"]

@@ -1,0 +1,161 @@
+"""The contract of an environment."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchtd.devices import plain_tensors
+from torchtd.envs import base
+from torchtd.envs.base import Environment, EnvState, map_state, move, observe, select_state, start
+from torchtd.errors import CannotFuse
+from torchtd.noise import Noise
+from torchtd.policies import Uniform
+from torchtd.rollouts import CPU, rollout
+from torchtd.settings import check_count, require_single
+from torchtd.sweep import repeated
+from torchtd.testing.contract import BrokenContract, checking
+from torchtd.testing.models import Sample, check_model
+
+COPIES = 512
+FEW = slice(1, None, 5)  # the environments that are stepped again without the others
+CLOSELY = 10  # steps at the start, and the gap after them, at which purity and independence are checked
+
+
+@plain_tensors
+def check_env(env: Environment, *, steps: int = 200, seed: int = 0, fused: bool = True) -> None:
+    """Play 512 copies at random, and raise `BrokenContract` with the first fault that shows.
+
+    It checks shapes, dtypes and ranges, that the methods are pure, that no copy reads another, that play agrees with
+    `model()`, and with `fused` that the fused engine can compile the step. More `steps` reach further into the task.
+    """
+    steps = check_count("steps", steps, 10**5)
+    with checking(env):
+        base.check_env(env)
+        require_single(env, "check_env")
+        _play(env, min(steps, CLOSELY), seed, torch.float64)
+        sample = _play(env, steps, seed, torch.float32)
+        if (model := env.model()) is not None:
+            check_model(env, model, sample)
+        if fused:
+            try:
+                rollout(env, Uniform() if env.n_actions else None, episodes=16, max_episode_steps=2, engine="fused")
+            except CannotFuse as error:
+                raise BrokenContract(f"{error}. Pass fused=False if the tensor engine will do") from error
+
+
+def _play(env: Environment, steps: int, seed: int, dtype: torch.dtype) -> Sample:
+    noise = Noise.from_seed(seed, COPIES, dtype)
+    copies, few = repeated(env, COPIES, dtype, CPU), repeated(env, len(noise.counter[FEW]), dtype, CPU)
+
+    def run(method: str, function: Callable[..., Any], closely: bool, *inputs: Any) -> Any:
+        """`function(env, *inputs)`, where the inputs and the outputs have one row an environment."""
+        settings = _settings(copies) if closely else []
+        outputs = function(copies, *inputs)
+        if not closely:
+            return outputs
+        for (name, before), (_, after) in zip(settings, _settings(copies), strict=False):
+            if not torch.equal(before, after):
+                raise BrokenContract(f"{method} changes the setting {name} in place, as by `x *= 2`: write `x = x * 2`")
+        if not _close(outputs, function(copies, *inputs), 0):
+            raise BrokenContract(
+                f"{method} is not pure, since the same input gave two results: take all randomness from `noise`, and "
+                "keep all that changes in the state"
+            )
+        if not _close(_few(outputs), function(few, *map(_few, inputs)), 1e-4):
+            raise BrokenContract(
+                f"{method} gives one environment a result that depends on the others, or on its place in the batch"
+            )
+        return outputs
+
+    def look(state: EnvState, closely: bool, method: str) -> Tensor:
+        map_state(lambda part: _check_finite(f"the state from {method}", part), state)
+        _check_observation(env, obs := observe(copies, state), dtype)
+        return run("observation", observe, closely, state) if closely else obs
+
+    state = run("reset", start, True, noise)
+    obs, action, age, rows = look(state, True, "reset"), noise.full(0), noise.full(0), []
+    first = obs
+    for step in range(steps):
+        closely, action = step < CLOSELY or step % CLOSELY == 0, _choose(env, obs, action, noise.within("check"))
+        after, reward, terminated = run("step", move, closely, state, action, noise)
+        if step == 0:
+            _check_order(copies.step(map_state(torch.clone, state), action.clone(), noise))
+        _check_finite("a reward", reward)
+        rows.append((obs, action, reward, look(after, closely, "step"), terminated))
+        noise, age = noise.after(), age + 1
+        done = terminated | (age >= (env.max_episode_steps or base.MAX_STEPS))
+        state, age = select_state(done, start(copies, noise), after), torch.where(done, 0, age)
+        obs = look(state, False, "reset")
+    return Sample(first.numpy(), *(torch.cat(column).numpy() for column in zip(*rows, strict=True)))
+
+
+def _choose(env: Environment, obs: Tensor, last: Tensor, noise: Noise) -> Tensor:
+    """Any available action. Some copies tend to repeat theirs, which takes them further from the start."""
+    action = noise.integer(max(env.n_actions, 1), "action")
+    action = torch.where(noise.uniform("repeat") < torch.linspace(-1, 1, COPIES), last, action)
+    if env.available is None:
+        return action
+    available = env.available[obs.long()]
+    other = (available.cumsum(1) <= noise.integer(available.sum(1), "other")[:, None]).sum(1)
+    return torch.where(available[torch.arange(COPIES), action], action, other)
+
+
+def _check_order(outcome: tuple[Any, Any, Any]) -> None:
+    if torch.as_tensor(outcome[2]).is_floating_point():
+        raise BrokenContract("step must return (next_state, reward, terminated), but its third item is a real number")
+
+
+def _check_finite(what: str, values: Tensor) -> None:
+    for value in values[~values.isfinite()][:1]:
+        raise BrokenContract(f"{what} is not finite: it is {value.item()}")
+
+
+def _check_observation(env: Environment, obs: Any, dtype: torch.dtype) -> None:
+    if not isinstance(obs, Tensor) or obs.shape[:1] != (COPIES,):
+        raise BrokenContract("observation(state) must give one tensor with one row an environment")
+    got = f"{obs.dtype} of shape [{', '.join(map(str, ['env', *obs.shape[1:]]))}]"
+    _check_finite("an observation", obs)
+    if env.n_observations is not None:
+        if obs.dim() != 1 or obs.is_floating_point():
+            raise BrokenContract(f"with n_observations, an observation must be one whole number, but it is {got}")
+        for value in obs[(obs < 0) | (obs.long() >= env.n_observations)][:1]:
+            raise BrokenContract(
+                f"observation {int(value)} is outside 0..{env.n_observations - 1}, as n_observations sets"
+            )
+    elif obs.is_floating_point() and obs.dtype != dtype:
+        raise BrokenContract(f"in a run of {dtype} an observation is {got}: make real numbers in noise.dtype")
+    elif env.bounds is not None:
+        low, high = torch.tensor(env.bounds, dtype=dtype)
+        if obs.shape[1:] != low.shape:
+            raise BrokenContract(f"bounds are for {len(low)} numbers, but an observation is {got}")
+        outside = (obs - obs.clamp(low, high)).abs() > 1e-5 * (high - low)
+        outside[:, list(env.unbounded)] = False
+        for row, place in outside.nonzero()[:1].tolist():
+            raise BrokenContract(
+                f"number {place} of an observation is {obs[row, place]:g}, outside its bounds {low[place]:g} to "
+                f"{high[place]:g}: widen them, or list {place} in `unbounded`"
+            )
+
+
+def _settings(env: Environment) -> list[tuple[str, Tensor]]:
+    return [
+        (name, part.clone())
+        for name, value in vars(env).items()
+        for part in (value if isinstance(value, tuple) else [value])
+        if isinstance(part, Tensor) and part.shape == (COPIES,)
+    ]
+
+
+def _few(value: Any) -> Any:
+    if isinstance(value, Noise):
+        return Noise(value.counter[FEW], value.dtype)
+    return map_state(lambda part: part[FEW], value)
+
+
+def _close(these: Any, those: Any, tolerance: float) -> bool:
+    if isinstance(these, tuple):
+        return all(_close(this, that, tolerance) for this, that in zip(these, those, strict=True))
+    tolerance *= these.is_floating_point()
+    return these.shape == those.shape and torch.allclose(these, those, tolerance, tolerance, equal_nan=True)
