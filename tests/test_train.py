@@ -98,7 +98,7 @@ def test_an_interrupt_stops_the_threads():
         (lambda: td.LinearDecay(1, 0), "steps= or episodes="),
         (lambda: td.Fixed([[0.5, 0.4]]), "sum to 1"),
         (lambda: td.envs.RandomWalk(0), "n must be"),
-        (lambda: td.envs.RandomWalk(td.Sweep([3, 5])), "n cannot be swept"),
+        (lambda: td.train(WALK, td.TD(), steps=td.Sweep([3, 5])), "steps cannot be swept"),
         (lambda: td.envs.Racetrack(observe="speed"), "observe"),
         (lambda: td.train(WALK, td.QLearning(), steps=1), "QLearning .* has no actions"),
         (lambda: td.train(TRACK, td.TD(), steps=1), "policy must be a fixed one"),

@@ -36,6 +36,8 @@ class StepBudget:
         self._target = state.zeros(dtype=torch.int64)
         self.running = state.zeros(dtype=torch.bool)  # the same for all the lanes of a learner
         self.stuck = state.zeros(1, dtype=torch.int32, per_learner=True)
+        self.of_this_budget: list[Tensor] = []
+        self.level = True  # an engine stops its learners at different steps, so those of a checkpoint may not be
 
     def aim(self, target: int) -> None:
         """Let each learner run until all its environments have used this much."""
@@ -43,7 +45,7 @@ class StepBudget:
         self._refresh()
 
     def active(self) -> Tensor | None:
-        return None
+        return None if self.level else self.running.clone()
 
     def end_episode(self, done: Tensor) -> None:
         pass
@@ -64,6 +66,7 @@ class EpisodeBudget(StepBudget):
     def __init__(self, state: State, clock: Clock, episodes: Tensor, capped: bool) -> None:
         super().__init__(state, clock)
         self.used, self._clock, self._episodes = clock.episodes, clock, episodes
+        self.of_this_budget = [episodes]
         self._cap = state.constant(STUCK_AFTER, torch.int64) if capped else None
         self._behind = state.zeros(1, dtype=torch.int32, per_learner=True)  # lanes short of the target
 

@@ -30,6 +30,10 @@ class NotSaved(TorchTDError):
         self.result = result
 
 
+class NoCheckpoint(TorchTDError):
+    """A checkpoint could not be written. The one before it is still good."""
+
+
 class CannotFuse(TorchTDError):
     """The fused engine cannot lower this step."""
 

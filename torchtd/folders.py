@@ -1,43 +1,89 @@
-"""Output folders. Nothing is ever written over an earlier run."""
+"""Output folders. Nothing is ever written over an earlier run, and one process at a time writes in a folder."""
 
 import contextlib
 import itertools
 import os
+import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
 from torchtd.errors import SettingError
 
-MARKER = ".unfinished"
+LOCK, UNFINISHED, PLAN = ".lock", "unfinished", "plan.safetensors"
 
 
 @contextlib.contextmanager
 def claimed(out: str | os.PathLike[str]) -> Iterator[Path]:
     """Hold a new or empty folder for the time of a run. If the run writes nothing, a new folder is removed again."""
-    if not isinstance(out, str | os.PathLike):
-        raise SettingError(f"out must be the path of a folder, got {out!r}")
-    folder = Path(out).expanduser()
+    folder = _path("out", out)
     existed = os.path.lexists(folder)
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        if any(folder.iterdir()):
-            raise FileExistsError
-        (folder / MARKER).touch(exist_ok=False)  # of two runs that start at once, only one gets past this
+        killed = (folder / LOCK).exists()  # or still at work, which the lock will show
+        _require_empty(folder, killed)
     except FileExistsError:
-        raise SettingError(
-            f"out: '{folder}' is already in use, and is never written over: choose a new folder"
-        ) from None
+        raise _in_use(folder) from None
     except OSError as error:
         raise SettingError(f"out: cannot write to '{folder}': {error.strerror}") from None
     try:
+        with held(folder):
+            _require_empty(folder, killed)  # of two runs that start at once, the other may have finished by now
+            shutil.rmtree(folder / UNFINISHED, ignore_errors=True)
+            yield folder
+    finally:
+        if not existed:
+            with contextlib.suppress(OSError):
+                folder.rmdir()
+
+
+@contextlib.contextmanager
+def held(path: str | os.PathLike[str]) -> Iterator[Path]:
+    """Lock a folder. The system lets go of the lock when the process ends, however that happens."""
+    import filelock
+
+    folder = _path("folder", path)
+    if not folder.is_dir():
+        raise SettingError(f"there is no folder '{folder}'")
+    lock = filelock.FileLock(folder / LOCK)
+    try:
+        lock.acquire(timeout=0)
+    except filelock.Timeout:
+        raise SettingError(f"'{folder}' is in use by a run that is still going") from None
+    except OSError as error:
+        raise SettingError(f"cannot write to '{folder}': {error.strerror}") from None
+    try:
         yield folder
     finally:
-        (folder / MARKER).unlink(missing_ok=True)
-        if not existed and not any(folder.iterdir()):
-            folder.rmdir()
+        with contextlib.suppress(OSError):
+            (folder / LOCK).unlink()
+        lock.release()
+
+
+def flush(path: Path) -> None:
+    """Wait until a file is on the disk, so that a power cut cannot leave it half written after its renaming."""
+    with path.open("r+b") as file:
+        os.fsync(file.fileno())
 
 
 def unused(path: Path) -> Path:
     """`path`, or the first of path-2, path-3, ... that does not exist."""
     candidates = (path.with_name(f"{path.name}-{number}") for number in itertools.count(2))
     return next(folder for folder in itertools.chain([path], candidates) if not os.path.lexists(folder))
+
+
+def _path(name: str, path: object) -> Path:
+    if not isinstance(path, str | os.PathLike):
+        raise SettingError(f"{name} must be the path of a folder, got {path!r}")
+    return Path(path).expanduser()
+
+
+def _require_empty(folder: Path, killed: bool) -> None:
+    """What a run left that was killed before it had saved its plan does not count."""
+    ignored = {LOCK, UNFINISHED} if killed and not (folder / UNFINISHED / PLAN).exists() else {LOCK}
+    if any(path.name not in ignored for path in folder.iterdir()):
+        raise _in_use(folder)
+
+
+def _in_use(folder: Path) -> SettingError:
+    other = ", or resume the unfinished run in it" if (folder / UNFINISHED / PLAN).exists() else ""
+    return SettingError(f"out: '{folder}' is already in use, and is never written over: choose a new folder{other}")

@@ -33,7 +33,7 @@ class Settings(Component):
     policy: Policy | None
     features: Features
     init: Setting = setting(0.0)
-    max_episode_steps: Any = None
+    max_episode_steps: Any = dataclasses.field(default=None, metadata={"whole": True})
 
     def checked(self) -> "Settings":
         check_kind("features", self.features, Features, "td.Table()")
@@ -79,6 +79,10 @@ class Job:
     metrics: tuple[str, ...]
     dtype: torch.dtype
     device: torch.device
+    level: bool = True  # whether its learners start from the same step
+
+    def part(self, learners: np.ndarray | range) -> "Job":
+        return dataclasses.replace(self, grid=self.grid.part(learners))
 
     def bin_ends(self) -> np.ndarray:
         return bin_end(np.arange(1, self.bins + 1), self.budget, self.bins)
@@ -86,11 +90,16 @@ class Job:
     def learners(self, exact: Tensor | None = None) -> Learners:
         """Every learner, at its start. `exact`, [learner, state], has the step itself record the RMS error."""
         state = State(self.grid.size, self.envs, self.dtype, self.device)
-        return assemble(self, state, np.arange(self.grid.size), exact)
+        return self._assemble(state, np.arange(self.grid.size), exact)
 
     def miniature(self, count: int, envs: int, exact: Tensor | None = None) -> Learners:
         """A few learners with the same form as the whole batch. Raises if the whole batch would not fit in memory."""
         state = State(count, min(envs, self.envs), self.dtype, self.device, stands_for=(self.grid.size, self.envs))
         last = min(self.grid.size, 2**62) - 1
         numbers = np.array([last * place // (count - 1) for place in range(count)])
-        return assemble(self, state, numbers, None if exact is None else exact[numbers])
+        return self._assemble(state, numbers, None if exact is None else exact[numbers])
+
+    def _assemble(self, state: State, numbers: np.ndarray, exact: Tensor | None) -> Learners:
+        learners = assemble(self, state, numbers, exact)
+        learners.budget.level = self.level
+        return learners

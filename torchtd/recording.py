@@ -3,7 +3,6 @@
 from collections.abc import Collection
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -35,16 +34,23 @@ class Recorder:
         self, state: State, metrics: Collection[str], budget: int, bins: int, values: Weights, exact: Tensor | None
     ) -> None:
         self._state, self._values = state, values
+        self._return = Variable(state, torch.zeros(state.lanes, dtype=state.wide, device=state.device))
+        earlier = len(state.slots)
         self._budget, self._bins = state.constant(budget, torch.int64), state.constant(bins, torch.int64)
         self._bin = Variable(state, torch.zeros_like(self._bins))
         self._end = Variable(state, bin_end(1, self._budget, self._bins))
-        self._return = Variable(state, torch.zeros_like(self._bins, dtype=state.wide))
         self._metrics = [name for name in EPISODE_METRICS if name in metrics]
         summed = dict.fromkeys([*self._metrics, "episodes"] if self._metrics else [])
         self._sums = {name: Variable(state, self._return.get()) for name in summed}
         self._totals = {name: self._curve(bins, state.wide) for name in summed}
         self._exact = None if exact is None else state.adopt(exact)
         self._rms = None if exact is None else self._curve(bins, state.dtype).fill_(torch.nan)
+        self.of_this_budget = [slot.tensor for slot in state.slots[earlier:]]
+
+    def skip_to(self, used: Tensor) -> None:
+        """Start each lane in the bin that follows the steps or episodes that it has used already."""
+        self._bin.set(used * self._bins // self._budget)
+        self._end.set(bin_end(self._bin.get() + 1, self._budget, self._bins))
 
     def add_reward(self, reward: Tensor) -> None:
         self._return.set(self._return.get() + reward)
@@ -58,17 +64,25 @@ class Recorder:
     def end_step(self, used: Tensor) -> None:
         when(self._state.masked(used == self._end.get()), self._end_bin)
 
-    def curves(self) -> dict[str, np.ndarray]:
-        """[learner, bin] for each metric. This ends the recording."""
+    def close(self) -> None:
+        """Hand over what a learner that stopped in the middle of a bin still holds."""
         self._state.active = None
-        self._hand_over(torch.ones_like(self._bins, dtype=torch.bool))  # what a learner that stopped mid-bin holds
+        self._hand_over(torch.ones_like(self._bins, dtype=torch.bool))
+
+    def curves(self, bins: slice) -> dict[str, Tensor]:
+        """[learner, bin] for each metric. Sums are wide, but a mean needs no more digits than the weights have."""
+        totals = {name: total[:, bins] for name, total in self._totals.items()}
         curves = {
-            name: self._totals[name] if name == "episodes" else self._totals[name].div_(self._totals["episodes"])
+            name: totals[name].clone()
+            if name == "episodes"
+            else (totals[name] / totals["episodes"]).to(self._state.dtype)
             for name in self._metrics
         }
-        if self._rms is not None:
-            curves["rms"] = self._rms
-        return {name: curve.cpu().numpy() for name, curve in curves.items()}
+        return curves if self._rms is None else curves | {"rms": self._rms[:, bins]}
+
+    def counts(self, bins: slice) -> Tensor | None:
+        """How many episodes each mean is over."""
+        return self._totals["episodes"][:, bins].to(self._state.dtype) if self._totals else None
 
     def _curve(self, bins: int, dtype: torch.dtype) -> Tensor:
         return self._state.zeros(bins, dtype=dtype, per_learner=True, open_ended=True)

@@ -2,24 +2,25 @@
 
 import dataclasses
 import functools
+import os
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from torchtd.envs.base import Environment, model_of
+from torchtd import exporting
 from torchtd.errors import SettingError
-from torchtd.features import Features, Table
 from torchtd.job import Settings
-from torchtd.policies import EpsilonGreedy, Fixed, greedy
-from torchtd.predicting import predict, values_at
+from torchtd.options import Options
+from torchtd.policies import EpsilonGreedy, Fixed
 from torchtd.sweep import Grid
+from torchtd.variant import Variant
 
 if TYPE_CHECKING:
+    import pandas
     import xarray
-
-GREEDY_HORIZON = 1_000  # steps, where the task has no time limit
 
 
 @dataclasses.dataclass(eq=False, repr=False, kw_only=True)
@@ -28,17 +29,16 @@ class Result:
 
     settings: Settings
     grid: Grid
+    variants: list[Variant]  # the learners of each shape, with their weights
     unit: str  # of the curves' axis: "step" or "episode"
     bin_ends: np.ndarray
     envs: int
     update: str
     engine: str
-    n_actions: int  # 0 for state values
     curve_arrays: dict[str, np.ndarray]  # [learner, bin, ...]
     summary_arrays: dict[str, np.ndarray]  # [learner]
-    stored_weights: Tensor | None
-    extra: dict[str, Tensor]  # the rule's other arrays of weights, by name
     greedy_arrays: np.ndarray | None = None  # [return or chance of finishing, learner], once known
+    options: Options | None = None  # set by td.train alone
     # These are set by td.fit alone.
     visits: Tensor | None = None  # [dataset, state(, action)]
     states: list[Any] | None = None  # the label of each state
@@ -54,23 +54,52 @@ class Result:
 
     @property
     def coords(self) -> dict[str, list[Any]]:
-        return {name: list(values) for name, values, _ in self.grid.axes}
+        return {axis.name: list(axis.values) for axis in self.grid.axes}
 
     @property
+    def n_actions(self) -> int:
+        """0 where every learner has state values."""
+        return max(variant.n_actions for variant in self.variants)
+
+    @property
+    def has_weights(self) -> bool:
+        return bool(self.variants[0].arrays)
+
+    @property
+    def stored_weights(self) -> Tensor | None:
+        """The weights, if they were kept and all have one shape."""
+        shapes = {variant.weights.shape[1:] for variant in self.variants if variant.arrays}
+        return self.weights if len(shapes) == 1 else None
+
+    @stored_weights.setter
+    def stored_weights(self, weights: Tensor) -> None:
+        flat = weights.flatten(0, len(self.grid.shape) - 1)
+        for variant in self.variants:
+            variant.arrays["weights"] = flat if len(self.variants) == 1 else flat[variant.grid.numbers]
+        vars(self)["weights"] = weights
+
+    @functools.cached_property
     def weights(self) -> Tensor:
-        """[..., feature] or [..., feature, action]."""
-        if self.stored_weights is None:
-            raise SettingError("this run had keep_values=False, so it has no weights")
-        return self.stored_weights
+        """[..., feature] or [..., feature, action]. Where a sweep changes that shape, `sel` one value of it first."""
+        return self._joined("weights", lambda variant: variant.weights)
+
+    @functools.cached_property
+    def extra(self) -> dict[str, Tensor]:
+        """The rule's other arrays of weights, by name: those that every learner has, in one shape."""
+        forms = [{(name, array.shape[1:]) for name, array in variant.arrays.items()} for variant in self.variants]
+        common = {name for name, _ in set.intersection(*forms)} - {"weights"}
+
+        def joined(name: str) -> Tensor:
+            return self._joined(name, lambda variant: variant.arrays[name])
+
+        return {name.removeprefix("extra/"): joined(name) for name in self.variants[0].arrays if name in common}
 
     @property
     def values(self) -> Tensor:
         """[..., state] or [..., state, action]."""
-        if isinstance(self.settings.features, Table):
+        if all(variant.is_table for variant in self.variants):
             return self.weights
-        if self._env().n_observations is None:
-            raise SettingError("env has no n_observations, so its values cannot be listed: use predict(obs)")
-        return self.predict(torch.arange(self._env().n_observations))
+        return self._joined("values", Variant.values)
 
     @functools.cached_property
     def curves(self) -> "xarray.Dataset":
@@ -82,21 +111,59 @@ class Result:
             return (*self.dims, self.unit, *more), curve.reshape(*self.grid.shape, *curve.shape[1:])
 
         curves = {name: labelled(name, curve) for name, curve in self.curve_arrays.items()}
-        return xarray.Dataset(curves, self.coords | {self.unit: self.bin_ends})
+        return xarray.Dataset(curves, self.grid.labels | {self.unit: self.bin_ends})
 
     @functools.cached_property
     def summary(self) -> "xarray.Dataset":
         """For each learner: "steps" and "episodes" over all its environments, "diverged" and "stuck"."""
         import xarray
 
-        return xarray.Dataset({name: self.label(column) for name, column in self.summary_arrays.items()})
+        columns = {name: (self.dims, column.reshape(self.grid.shape)) for name, column in self.summary_arrays.items()}
+        return xarray.Dataset(columns, self.grid.labels)
 
     def label(self, by_learner: np.ndarray | Tensor) -> "xarray.DataArray":
         """Put the result's axes on an array with one number for each learner."""
         import xarray
 
         numbers = by_learner.cpu().numpy() if isinstance(by_learner, Tensor) else by_learner
-        return xarray.DataArray(numbers.reshape(self.grid.shape), self.coords, self.dims)
+        return xarray.DataArray(numbers.reshape(self.grid.shape), self.grid.labels, self.dims)
+
+    def sel(self, **coordinates: Any) -> "Result":
+        """The learners at these coordinates. One value drops its axis, unless that is `seed`; a list keeps it."""
+        places = self.grid.locate(coordinates)
+        grid, learners = self.grid.select(places)
+        variants = []
+        for variant in self.variants:
+            kept, rows = variant.find(learners)
+            if len(kept):
+                arrays = {name: array[rows] for name, array in variant.arrays.items()}
+                settings = self.grid.narrow(variant.settings, places)
+                variants.append(Variant(settings, grid.part(kept), variant.n_actions, arrays))
+        still_splits = any(sweep.splits for axis in grid.axes for sweep in axis.sweeps)
+        datasets = np.atleast_1d(places.get(len(self.dims) - 1, range(self.grid.shape[-1])))
+        return dataclasses.replace(
+            self,
+            settings=self.grid.narrow(self.settings, places) if still_splits else variants[0].settings,
+            grid=grid,
+            variants=variants,
+            curve_arrays={name: curve[learners] for name, curve in self.curve_arrays.items()},
+            summary_arrays={name: column[learners] for name, column in self.summary_arrays.items()},
+            greedy_arrays=None if self.greedy_arrays is None else self.greedy_arrays[:, learners],
+            options=self.options and self.options.narrow(self.grid, places),
+            visits=None if self.visits is None else self.visits[datasets],
+        )
+
+    def arguments(self, **coordinates: Any) -> dict[str, Any]:
+        """The keyword arguments with which `td.train` repeats this run, or its part at these coordinates."""
+        if self.options is None:
+            raise SettingError("arguments() needs a result of td.train, but this one comes from td.fit")
+        places = self.grid.locate(coordinates)
+        seeds = self.grid.select(places)[0].axes[-1].values
+        return {
+            **vars(self.grid.narrow(self.settings, places)),
+            "seeds": len(seeds) if isinstance(seeds, range) else list(seeds),
+            **self.options.narrow(self.grid, places).arguments(),
+        }
 
     def greedy_return(self) -> "xarray.DataArray":
         """The expected undiscounted return of acting greedily, with ties uniform. It is NaN for a diverged learner.
@@ -104,18 +171,29 @@ class Result:
         An episode is cut at the time limit, or else at 1,000 steps. The coordinate "finished" is the chance that it
         terminates by then.
         """
-        returns, finished = self._greedy()
+        if self.greedy_arrays is None:
+            self._require_actions("greedy_return()")
+            found = np.full((2, self.grid.size), np.nan)
+            able = [variant for variant in self.variants if variant.has_greedy_return()]
+            for variant in able or [variant for variant in self.variants if variant.n_actions]:  # which says why not
+                numbers = variant.grid.numbers
+                found[:, numbers] = variant.greedy_returns(self.summary_arrays["diverged"][numbers])
+            self.greedy_arrays = found
+        returns, finished = self.greedy_arrays
         return self.label(returns).assign_coords(finished=self.label(finished)).rename("greedy_return")
+
+    def has_greedy_return(self) -> bool:
+        return self.greedy_arrays is not None or any(variant.has_greedy_return() for variant in self.variants)
 
     def policy(self, **coordinates: Any) -> Fixed:
         """The greedy policy of the learner at these coordinates, such as `alpha=0.1, seed=3`, with ties uniform."""
-        self._require_actions("policy()")
-        learner = self.grid.find(coordinates)
-        if self.summary_arrays["diverged"][learner]:
+        one = self.sel(**self.grid.coordinates(self.grid.find(coordinates)))
+        one._require_actions("policy()")
+        if one.summary_arrays["diverged"][0]:
             raise SettingError(f"the learner at {coordinates} diverged, so it has no greedy policy")
-        values = self._by_learner(self.values)[learner].cpu()
-        if self.visits is not None:
-            values = torch.where(logged_actions(self.visits[learner % len(self.visits)]), values, -torch.inf)
+        values = one.values[0].cpu()
+        if one.visits is not None:
+            values = torch.where(logged_actions(one.visits[0]), values, -torch.inf)
         return EpsilonGreedy(0).fixed(values)
 
     def predict(self, obs: Any) -> Tensor:
@@ -123,59 +201,31 @@ class Result:
 
         One number gives no observation axis. A result of `td.fit` takes the log's own labels.
         """
-        if not isinstance(self.settings.features, Features):
-            raise SettingError("this result was loaded, and its features are not part of torchtd: use its weights")
-        if self.states is not None:
-            obs = self._state_numbers(obs)
-        obs = torch.as_tensor(obs, device=self.weights.device)
-        values = predict(self.grid, self.settings, self._by_learner(self.weights), torch.atleast_1d(obs))
-        return values.reshape(*self.grid.shape, *values.shape[1 if obs.dim() else 2 :])
+        obs = torch.as_tensor(obs if self.states is None else self._state_numbers(obs))
+        values = self._joined("values", lambda variant: variant.predict(torch.atleast_1d(obs)))
+        return values if obs.dim() else values.squeeze(len(self.dims))
 
-    def drop_weights(self) -> None:
-        """Free the weights, after computing the greedy returns where the environment allows."""
-        if self.has_greedy_return():
-            self._greedy()
-        self.stored_weights, self.extra = None, {}
+    def to_frame(self, what: str = "curves") -> "pandas.DataFrame":
+        """A tidy table: of "curves", with a row for each learner and bin, or of the "summary", with one a learner."""
+        return exporting.frame(self, what)
 
-    def has_greedy_return(self) -> bool:
-        if self.greedy_arrays is not None:
-            return True
-        env = self.grid.pick(self.settings, 0).env
-        has_weights = (
-            self.n_actions > 0 and self.stored_weights is not None and isinstance(self.settings.features, Features)
-        )
-        return has_weights and isinstance(env, Environment) and env.model() is not None
+    def to_csv(self, path: str | os.PathLike[str], what: str = "curves") -> None:
+        """Write `to_frame(what)` as a CSV file."""
+        exporting.write_csv(self.to_frame(what), path)
 
-    def _greedy(self) -> np.ndarray:
-        if self.greedy_arrays is not None:
-            return self.greedy_arrays
-        self._require_actions("greedy_return()")
-        self._env()
-        from torchtd.exact.greedy import greedy_returns
-
-        weights = self._by_learner(self.weights).cpu()
-
-        def best(features: Features, learners: np.ndarray, obs: np.ndarray) -> np.ndarray:
-            return greedy(values_at(features, weights, torch.from_numpy(learners), torch.from_numpy(obs))).numpy()
-
-        found = np.full((2, self.grid.size), np.nan)
-        sound = np.flatnonzero(~self.summary_arrays["diverged"])
-        for group in self.grid.groups(sound, ("env",), ("features",), ("max_episode_steps",)) if len(sound) else ():
-            one = self.grid.pick(self.settings, int(sound[group[0]]))
-            assert one.env is not None
-            mdp, horizon = model_of(one.env, "greedy_return()"), int(one.max_episode_steps or GREEDY_HORIZON)
-            found[:, sound[group]] = greedy_returns(mdp, functools.partial(best, one.features), sound[group], horizon)
-        self.greedy_arrays = found
-        return found
-
-    def _by_learner(self, array: Tensor) -> Tensor:
-        return array.flatten(0, len(self.dims) - 1)
-
-    def _env(self) -> Environment:
-        if not isinstance(self.settings.env, Environment):
-            why = "comes from td.fit" if self.settings.env is None else "was loaded, and its env is not part of torchtd"
-            raise SettingError(f"this needs the environment, but the result {why}")
-        return self.settings.env
+    def _joined(self, what: str, of: Callable[[Variant], Tensor]) -> Tensor:
+        """One array on the result's axes, from each variant's [learner, ...]."""
+        arrays = [of(variant) for variant in self.variants]
+        if len({array.shape[1:] for array in arrays}) > 1:
+            splitting = [axis for axis in self.grid.axes if any(sweep.splits for sweep in axis.sweeps)]
+            example = ", ".join(f"{axis.name}={axis.values[0]!r}" for axis in splitting)
+            raise SettingError(f"the learners' {what} differ in shape: choose one, as in result.sel({example})")
+        if len(arrays) == 1:
+            return arrays[0].unflatten(0, self.grid.shape)
+        joined = arrays[0].new_empty(self.grid.size, *arrays[0].shape[1:])
+        for variant, array in zip(self.variants, arrays, strict=True):
+            joined[variant.grid.numbers] = array
+        return joined.unflatten(0, self.grid.shape)
 
     def _require_actions(self, caller: str) -> None:
         if not self.n_actions:

@@ -1,9 +1,11 @@
-"""Settings: the numeric fields of environments, rules and policies, their limits, and sweeps over them."""
+"""Settings: the fields of environments, rules and policies, their limits, and sweeps over them."""
 
 import copy
 import dataclasses
+import functools
 import math
-from collections.abc import Callable, Iterable, Sequence
+import textwrap
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from numbers import Integral, Real
 from typing import Any, TypeVar
 
@@ -16,23 +18,56 @@ C = TypeVar("C")
 
 
 class Sweep:
-    """The values of one setting to try. Every sweep in a call becomes an axis of the result."""
+    """The values of one setting to try. Every sweep in a call becomes an axis of the result.
 
-    def __init__(self, values: Iterable[Any]) -> None:
+    The values may be numbers, words or whole components. The keys of a dict label them. Sweeps that name the same
+    axis with `along` move together, and are not crossed.
+    """
+
+    def __init__(self, values: Iterable[Any] | Mapping[Any, Any], along: str | None = None) -> None:
+        self.labels = tuple(map(plain, values)) if isinstance(values, Mapping) else None
+        values = values.values() if isinstance(values, Mapping) else values
         values = values.tolist() if hasattr(values, "tolist") else values
         if isinstance(values, str) or not isinstance(values, Iterable):
-            raise SettingError(f"Sweep takes a list of numbers, got {values!r}")
-        self.values = tuple(value.item() if getattr(value, "ndim", None) == 0 else value for value in values)
+            raise SettingError(f"Sweep takes a list or a dict of values, got {values!r}")
+        if along is not None and not (isinstance(along, str) and along.isidentifier()):
+            raise SettingError(f"along must be a name for the axis, such as 'trial'; got {along!r}")
+        self.values, self.along = tuple(map(plain, values)), along
+        self.numeric = all(map(is_number, self.values))
+        if not self.numeric and any(isinstance(value, Sweep) for value in self.values):
+            raise SettingError("a Sweep cannot be one of a Sweep's values: join their lists")
 
     def __repr__(self) -> str:
         shown = [repr(value) for value in self.values]
-        return f"Sweep([{', '.join(shown if len(shown) <= 8 else [*shown[:3], '...', shown[-1]])}])"
+        shown = [f"{label!r}: {text}" for label, text in zip(self.labels, shown, strict=True)] if self.labels else shown
+        listed = ", ".join(shown if len(shown) <= 8 else [*shown[:3], "...", shown[-1]])
+        along = f", along={self.along!r}" if self.along else ""
+        return f"Sweep({{{listed}}}{along})" if self.labels else f"Sweep([{listed}]{along})"
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Sweep) and self.values == other.values
+        if not isinstance(other, Sweep):
+            return False
+        return same((self.values, self.labels, self.along), (other.values, other.labels, other.along))
 
     def __hash__(self) -> int:
         return hash(self.values)
+
+    def subset(self, places: Sequence[int]) -> "Sweep":
+        values = [self.values[place] for place in places]
+        labels = self.labels and [self.labels[place] for place in places]
+        return Sweep(dict(zip(labels, values, strict=True)) if labels else values, self.along)
+
+
+def plain(value: Any) -> Any:
+    """The Python number or string in a scalar of NumPy, torch or xarray."""
+    return value.item() if getattr(value, "ndim", None) == 0 else value
+
+
+def same(one: Any, other: Any) -> bool:
+    try:
+        return one is other or bool(one == other)
+    except (ValueError, RuntimeError):  # they hold different arrays
+        return False
 
 
 def setting(default: Any, *, low: float = -math.inf, high: float = math.inf, help: str = "") -> Any:
@@ -54,10 +89,32 @@ def given_fields(component: Any) -> list[dataclasses.Field[Any]]:
     return [field for field in dataclasses.fields(component) if field.init]
 
 
+def _deferrable(post_init: Callable[..., None]) -> Callable[..., None]:
+    @functools.wraps(post_init)
+    def unless_deferred(self: "Component", *arguments: Any) -> None:
+        if not is_deferred(self):
+            post_init(self, *arguments)
+
+    unless_deferred.deferrable = True  # type: ignore[attr-defined]
+    return unless_deferred
+
+
 @dataclasses.dataclass(frozen=True)
 class Component:
-    """A frozen dataclass whose fields are checked as it is made."""
+    """A frozen dataclass whose fields are checked as it is made.
 
+    While it holds a sweep that cannot become a tensor, it only stands for its variants, and `__post_init__` waits
+    until each of them is made.
+    """
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        if not hasattr(cls.__post_init__, "deferrable"):
+            cls.__post_init__ = _deferrable(cls.__post_init__)  # type: ignore[method-assign]
+        if show := vars(cls).get("__repr__"):  # it may read what `__post_init__` computes
+            cls.__repr__ = lambda self: call_text(self) if is_deferred(self) else show(self)  # type: ignore
+
+    @_deferrable
     def __post_init__(self) -> None:
         for field in given_fields(self):
             value = getattr(self, field.name)
@@ -79,7 +136,7 @@ class Varying(Component):
 
 
 def is_number(value: object) -> bool:
-    return isinstance(value, Real) and not isinstance(value, bool)
+    return type(value) in (int, float) or (isinstance(value, Real) and not isinstance(value, bool))
 
 
 def values_of(value: Setting) -> tuple[Any, ...]:
@@ -102,14 +159,14 @@ def check_number(name: str, value: Setting, low: float = -math.inf, high: float 
         if not low <= number <= high:
             limits = f"at least {low:g}" if high == math.inf else f"between {low:g} and {high:g}"
             raise SettingError(f"{name} must be {limits}, got {number:g}")
-    if len(set(values)) < len(values):
+    if len(set(values)) < len(values) and not value.along:
         raise SettingError(f"{name} repeats a value in its sweep: {value!r}")
 
 
 def check_count(name: str, value: Any, high: int, low: int = 1) -> int:
     """Return `value` as an int. Whole floats such as 1e6 count."""
     if isinstance(value, Sweep):
-        raise SettingError(f"{name} cannot be swept, because it changes the shape of the batch")
+        raise SettingError(f"{name} cannot be swept")
     whole = is_number(value) and (isinstance(value, Integral) or float(value).is_integer())
     if not whole or not low <= value <= high:
         raise SettingError(f"{name} must be a whole number from {low} to {high:,}, got {value!r}")
@@ -130,6 +187,59 @@ def check_kind(name: str, value: object, kind: type, example: str) -> None:
 def is_real(field: dataclasses.Field[Any]) -> bool:
     """Whether a field holds real numbers even when it is given a whole one, as in `alpha=1`."""
     return "limits" in field.metadata or isinstance(field.default, float) or "float" in str(field.type)
+
+
+def _takes_tensor(component: Component, field: dataclasses.Field[Any]) -> bool:
+    """Whether each learner of a batch can have its own number here. A `__post_init__` may compute with a bare float."""
+    declared = "limits" in field.metadata or "whole" in field.metadata
+    return declared or (is_real(field) and type(component).__post_init__ is Component.__post_init__)
+
+
+def sweeps_in(value: Any, path: Path = (), takes_tensor: bool = False) -> Iterator[tuple[Path, Sweep, bool]]:
+    """Each sweep in `value`, with its path and whether it splits the learners into batches of their own."""
+    if isinstance(value, Sweep):
+        yield path, value, not (takes_tensor and value.numeric)
+        for option in () if value.numeric else value.values:
+            yield from sweeps_in(option, path, takes_tensor)
+    elif isinstance(value, Component):
+        for field in given_fields(value):
+            yield from sweeps_in(getattr(value, field.name), (*path, field.name), _takes_tensor(value, field))
+    elif type(value) is tuple:
+        for place, part in enumerate(value):
+            yield from sweeps_in(part, (*path, place), takes_tensor)
+
+
+def is_deferred(component: Component) -> bool:
+    return any(splits for _, _, splits in sweeps_in(component))
+
+
+def narrowed(value: Any, places: Mapping[Path, int | Sequence[int]], path: Path = ()) -> Any:
+    """`value` with the sweep at each of these paths cut down to one of its values, or to a list of them."""
+    if not any(swept[: len(path)] == path for swept in places):
+        return value
+    if isinstance(value, Sweep):
+        chosen = places.get(path, range(len(value.values)))
+        if not isinstance(chosen, Sequence):
+            return narrowed(value.values[chosen], places, path)
+        sweep = value.subset(chosen)
+        return changed(sweep, {"values": tuple(narrowed(option, places, path) for option in sweep.values)})
+    if isinstance(value, Component):
+        fields = {f.name: narrowed(getattr(value, f.name), places, (*path, f.name)) for f in given_fields(value)}
+        return type(value)(**fields) if is_deferred(value) else changed(value, fields)
+    if type(value) is tuple:
+        return tuple(narrowed(part, places, (*path, place)) for place, part in enumerate(value))
+    return value
+
+
+def call_text(component: Component, names: Iterable[str] | None = None) -> str:
+    """The component as a call with these of its fields, or with all."""
+    names = [field.name for field in given_fields(component)] if names is None else names
+    shown = (f"{name}={textwrap.shorten(text_of(getattr(component, name)), 60, placeholder='...')}" for name in names)
+    return f"{type(component).__name__}({', '.join(shown)})"
+
+
+def text_of(value: Any) -> str:
+    return getattr(value, "__name__", None) or str(value)
 
 
 def replace_settings(component: C, replace: Callable[[Path, Setting, bool], Any], path: Path = ()) -> C:
@@ -159,10 +269,5 @@ def changed(component: C, attributes: dict[str, Any]) -> C:
 
 def require_single(component: Any, caller: str) -> None:
     """Refuse sweeps where one value of each setting is needed."""
-
-    def refuse(path: Path, value: Setting, real: bool) -> Setting:
-        if isinstance(value, Sweep):
-            raise SettingError(f"{caller} takes one value of {path[0]}, not a sweep")
-        return value
-
-    replace_settings(component, refuse)
+    for path, _, _ in sweeps_in(component):
+        raise SettingError(f"{caller} takes one value of {path[0] if path else 'each argument'}, not a sweep")

@@ -3,22 +3,33 @@
 import contextlib
 import json
 import os
+import platform
+import shutil
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
 
-from torchtd.describing import describe, is_built_in, rebuild
+from torchtd.describing import Describer, Rebuilder, is_built_in, labels_json
 from torchtd.errors import NotSaved, SettingError
-from torchtd.folders import claimed
+from torchtd.folders import PLAN, UNFINISHED, claimed, flush
+from torchtd.gathering import Arrays, under
+from torchtd.job import Settings
+from torchtd.options import Options
 from torchtd.result import Result
 from torchtd.sweep import Axis, Grid
+from torchtd.variant import Variant
 
 FORMAT = 1
-RUN, CURVES, SUMMARY, TENSORS = "run.json", "curves.nc", "summary.nc", "weights.safetensors"
-PLAIN = ("unit", "envs", "update", "engine", "n_actions")
+RUN, CURVES, SUMMARY, TENSORS, STATE = "run.json", "curves.nc", "summary.nc", "weights.safetensors", "state.safetensors"
+STAGED, WHOLE = "staged", "whole"  # the result's files, while they are written and until they are moved into place
+PLAIN = ("unit", "envs", "update", "engine")
 GREEDY = ("greedy_return", "finished")
+LIBRARIES = ("torchtd", "torch", "numpy", "llvmlite", "scipy", "xarray")
 
 
 def save(result: Result, out: str | os.PathLike[str]) -> None:
@@ -33,87 +44,174 @@ def saving(out: str | os.PathLike[str] | None) -> Iterator[Callable[[Result], No
     if out is None:
         yield lambda result: None
         return
-    from safetensors import SafetensorError
-
     with claimed(out) as folder:
-
-        def write(result: Result) -> None:
-            try:
-                _write(result, folder)
-            except (OSError, SafetensorError) as error:
-                raise NotSaved(f"the result could not be written to '{folder}': {error}", result) from error
-
-        yield write
+        yield lambda result: write(result, folder, {})
 
 
-def _write(result: Result, folder: Path) -> None:
+def write(result: Result, folder: Path, state: Arrays) -> None:
+    """Put the result in place of the folder's checkpoints or earlier result, which stay until it is whole."""
+    staged = folder / UNFINISHED / STAGED
+    try:
+        shutil.rmtree(staged, ignore_errors=True)
+        staged.mkdir(parents=True)
+        _write(result, staged, state)
+        if (folder / RUN).exists() or any(staged.parent.glob("part-*")):
+            for path in staged.iterdir():
+                flush(path)
+        staged.rename(staged.with_name(WHOLE))
+        publish(folder)
+    except (OSError, RuntimeError, SafetensorError) as error:  # h5py has RuntimeError for a full disk
+        shutil.rmtree(staged, ignore_errors=True)
+        with contextlib.suppress(OSError):
+            staged.parent.rmdir()
+        raise NotSaved(f"the result could not be written to '{folder}': {error}", result) from error
+
+
+def publish(folder: Path) -> None:
+    """Move a whole result's files into place, if there are any. It can be killed and called again."""
+    whole = folder / UNFINISHED / WHOLE
+    if not whole.exists():
+        return
+    if (whole / RUN).exists():
+        (folder / RUN).unlink(
+            missing_ok=True
+        )  # it says that the files belong together, so it goes first and comes last
+        for path in sorted(whole.iterdir(), key=lambda path: path.name == RUN):
+            path.replace(folder / path.name)
+    (whole.parent / PLAN).unlink(missing_ok=True)
+    shutil.rmtree(whole.parent)
+
+
+def write_tensors(arrays: Arrays, path: Path, metadata: dict[str, str] | None = None) -> None:
+    save_file({name: array.contiguous().cpu() for name, array in arrays.items()}, path, metadata)
+
+
+def about(describe: Describer, settings: Settings, grid: Grid, options: Options | None) -> dict[str, Any]:
+    """All that says which run this is."""
     from importlib.metadata import version
 
-    from safetensors.torch import save_file
+    def axis_json(axis: Axis) -> dict[str, Any]:
+        return axis._asdict() | {"values": labels_json(axis.values), "members": list(map(axis_json, axis.members))}
 
-    tensors = {"weights": result.stored_weights, "visits": result.visits}
-    tensors |= {f"extra/{name}": array for name, array in result.extra.items()}
-    kept = {name: tensor for name, tensor in tensors.items() if tensor is not None}
-    run = {
+    return {
         "format": FORMAT,
-        "versions": {name: version(name) for name in ("torchtd", "torch")},
+        "versions": {name: version(name) for name in LIBRARIES} | {"python": platform.python_version()},
+        "settings": describe.each(vars(settings)),
+        "options": options and describe.each(vars(options)),
+        "axes": list(map(axis_json, grid.axes)),
+    }
+
+
+def rebuild_about(run: dict[str, Any], rebuild: Rebuilder) -> tuple[Settings, Grid, Options | None]:
+    def axis(fields: dict[str, Any]) -> Axis:
+        return Axis(**rebuild.each(fields | {"members": []}))._replace(members=tuple(map(axis, fields["members"])))
+
+    _check_format(run)
+    options = run["options"] and Options(**rebuild.each(run["options"]))
+    return Settings(**rebuild.each(run["settings"])), Grid(list(map(axis, run["axes"]))), options
+
+
+def _write(result: Result, folder: Path, state: Arrays) -> None:
+    describe, variants = Describer(), []
+    tensors = {} if result.visits is None else {"visits": result.visits}
+    for number, variant in enumerate(result.variants):
+        prefix = f"{number}/" if len(result.variants) > 1 else ""
+        tensors |= {prefix + name: array for name, array in variant.arrays.items()}
+        tensors |= {f"{prefix}learners": torch.from_numpy(variant.grid.numbers)} if prefix else {}
+        own = None if variant.settings is result.settings else describe.each(vars(variant.settings))
+        variants.append({"n_actions": variant.n_actions, "arrays": list(variant.arrays), "settings": own})
+    run = about(describe, result.settings, result.grid, result.options) | {
         **{name: getattr(result, name) for name in PLAIN},
-        "settings": describe(result.settings, kept),
-        "axes": describe([(name, list(values), path) for name, values, path in result.grid.axes], kept),
-        "states": describe(result.states, kept),
-        "actions": describe(result.actions, kept),
+        "variants": variants,
+        "states": labels_json(result.states),
+        "actions": labels_json(result.actions),
     }
     summary = result.summary
-    rebuildable = is_built_in(result.settings.env) and is_built_in(result.settings.features)
+    rebuildable = is_built_in((result.settings.env, result.settings.features))
     if result.greedy_arrays is not None or (not rebuildable and result.has_greedy_return()):
-        greedy = result.greedy_return()
-        summary = summary.merge(greedy.reset_coords())
-    save_file({name: tensor.contiguous().cpu() for name, tensor in kept.items()}, folder / TENSORS)
+        summary = summary.merge(result.greedy_return().reset_coords("finished"), compat="override")
+    write_tensors(tensors | describe.tensors, folder / TENSORS)
+    if state:
+        write_tensors(state, folder / STATE)
     result.curves.to_netcdf(folder / CURVES, engine="h5netcdf")
     summary.to_netcdf(folder / SUMMARY, engine="h5netcdf")
-    (folder / RUN).write_text(json.dumps(run, indent=1), encoding="utf-8")  # last: it marks the folder as whole
+    (folder / RUN).write_text(json.dumps(run, indent=1), encoding="utf-8")
 
 
-def load(folder: str | os.PathLike[str]) -> Result:
-    """Read a saved result. A user's own classes come back as descriptions, because loading runs no code."""
-    from safetensors import SafetensorError
-
-    folder = Path(folder).expanduser()
-    if not (folder / RUN).is_file():
-        raise SettingError(f"'{folder}' is not a finished torchtd run: it has no {RUN}")
+@contextlib.contextmanager
+def reading(folder: Path) -> Iterator[None]:
     try:
-        run = json.loads((folder / RUN).read_text(encoding="utf-8"))
-        if run["format"] != FORMAT:
-            raise ValueError(f"it has format {run['format']!r}, and this torchtd reads format {FORMAT}")
-        return _read(run, folder)
+        yield
     except (OSError, ValueError, KeyError, TypeError, SafetensorError) as error:
         raise SettingError(f"the run in '{folder}' cannot be read: {type(error).__name__}: {error}") from error
 
 
-def _read(run: dict[str, Any], folder: Path) -> Result:
-    import xarray
-    from safetensors.torch import load_file
+def load(folder: str | os.PathLike[str]) -> Result:
+    """Read a saved result. A user's own classes come back as descriptions, because loading runs no code."""
+    folder = Path(folder).expanduser()
+    if not (folder / RUN).is_file():
+        why = "resume it first" if (folder / UNFINISHED / PLAN).exists() else f"it has no {RUN}"
+        raise SettingError(f"'{folder}' is not a finished torchtd run: {why}")
+    with reading(folder):
+        return _read(folder)
 
-    tensors = {name: mapped.clone() for name, mapped in load_file(folder / TENSORS).items()}
-    grid = Grid([Axis(*axis) for axis in rebuild(run["axes"], tensors)])
+
+def read_about(folder: Path) -> tuple[dict[str, Any], Rebuilder]:
+    run = json.loads((folder / RUN).read_text(encoding="utf-8"))
+    _check_format(run)
+    return run, Rebuilder(_read_tensors(folder / TENSORS, settings=True))
+
+
+def read_state(folder: Path) -> Arrays:
+    with reading(folder):
+        return _read_tensors(folder / STATE)
+
+
+def _check_format(run: dict[str, Any]) -> None:
+    if run["format"] != FORMAT:
+        raise ValueError(f"it has format {run['format']!r}, and this torchtd reads format {FORMAT}")
+
+
+def _read_tensors(path: Path, settings: bool = False) -> Arrays:
+    """Those of the settings, or all the others. They are copies, which do not depend on the file."""
+    with safe_open(path, "pt") as file:
+        names = [name for name in file.keys() if name.startswith("settings/") == settings]  # noqa: SIM118
+        return {name: file.get_tensor(name).clone() for name in names}
+
+
+def _read(folder: Path) -> Result:
+    import xarray
+
+    run, rebuild = read_about(folder)
+    settings, grid, options = rebuild_about(run, rebuild)
+    tensors = _read_tensors(folder / TENSORS)
     curves, summary = (xarray.load_dataset(folder / name, engine="h5netcdf") for name in (CURVES, SUMMARY))
 
     def by_learner(data: xarray.Dataset) -> dict[str, np.ndarray]:
         return {str(name): part.values.reshape(grid.size, *part.shape[len(grid.dims) :]) for name, part in data.items()}
 
+    def variant(number: int, saved: dict[str, Any]) -> Variant:
+        own = under(f"{number}/", tensors) or tensors
+        return Variant(
+            Settings(**rebuild.each(saved["settings"])) if saved["settings"] else settings,
+            grid.part(own["learners"].numpy()) if "learners" in own else grid,
+            saved["n_actions"],
+            {name: own[name] for name in saved["arrays"]},
+        )
+
     columns = by_learner(summary)
     greedy = np.stack([columns.pop(name) for name in GREEDY]) if GREEDY[0] in columns else None
     return Result(
         **{name: run[name] for name in PLAIN},
-        states=run["states"] and list(rebuild(run["states"], tensors)),
-        actions=run["actions"] and list(rebuild(run["actions"], tensors)),
-        settings=rebuild(run["settings"], tensors),
+        states=run["states"] and list(rebuild(run["states"])),
+        actions=run["actions"] and list(rebuild(run["actions"])),
+        settings=settings,
         grid=grid,
+        options=options,
+        variants=[variant(*numbered) for numbered in enumerate(run["variants"])],
         bin_ends=curves[run["unit"]].values,
         curve_arrays=by_learner(curves),
         summary_arrays=columns,
         greedy_arrays=greedy,
-        stored_weights=tensors.get("weights"),
         visits=tensors.get("visits"),
-        extra={name.removeprefix("extra/"): array for name, array in tensors.items() if name.startswith("extra/")},
     )

@@ -1,29 +1,26 @@
 """The grid of learners: every swept setting crossed with the seeds."""
 
 import dataclasses
+import functools
 import math
-from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, NamedTuple, TypeVar
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from torchtd.axes import RESERVED as RESERVED
+from torchtd.axes import Axis as Axis
+from torchtd.axes import swept_axes
 from torchtd.errors import SettingError
-from torchtd.settings import Component, Path, Setting, Sweep, changed, check_count, is_number, replace_settings
+from torchtd.settings import Component, Path, Setting, Sweep, changed, check_count, narrowed, plain, replace_settings
 from torchtd.state import State
 
 C = TypeVar("C", bound=Component)
+Places = Mapping[int, int | Sequence[int]]  # by the number of an axis: one place along it, or several
 
 MAX_SEEDS = 2**40
-RESERVED = {"seed", "dataset", "step", "episode", "state", "action"}
-
-
-class Axis(NamedTuple):
-    name: str
-    values: Sequence[Any]
-    path: Path = ()  # of the swept setting
 
 
 def check_seed(name: str, seed: Any) -> int:
@@ -43,90 +40,127 @@ def seed_axis(seeds: Any) -> Axis:
 
 
 class Grid:
-    """Learners are numbered in row-major order over the swept axes and then the seeds or datasets."""
+    """Learners are numbered in row-major order over the swept axes and then the seeds or datasets.
 
-    def __init__(self, axes: Sequence[Axis]) -> None:
-        self.axes = list(axes)
-        self._paths = [axis.path for axis in self.axes[:-1]]
+    A part of a grid is a grid too. Its learners are numbered from 0, and `numbers` says which of the whole they are.
+    Batches of one shape, slices, shards and checkpoints are all parts.
+    """
+
+    def __init__(self, axes: Sequence[Axis], numbers: np.ndarray | None = None) -> None:
+        self.axes, self._numbers = list(axes), numbers
+        self._sweeps = {sweep.path: (number, sweep) for number, axis in enumerate(axes) for sweep in axis.sweeps}
+        self._lengths = tuple(len(axis.values) for axis in self.axes)
         self.dims = tuple(axis.name for axis in self.axes)
-        self.shape = tuple(len(axis.values) for axis in self.axes)
+        self.shape = self._lengths if numbers is None else (len(numbers),)
         self.size = math.prod(self.shape)
 
     @classmethod
     def over(cls, settings: Component, repeats: Axis) -> "Grid":
-        sweeps: dict[Path, Sweep] = {}
+        return cls([*swept_axes(settings), repeats])
 
-        def collect(path: Path, value: Setting, real: bool) -> None:
-            if isinstance(value, Sweep):
-                sweeps[path] = value
+    @property
+    def numbers(self) -> np.ndarray:
+        return np.arange(self.size) if self._numbers is None else self._numbers
 
-        replace_settings(settings, collect)
-        names = _axis_names(list(sweeps))
-        return cls(
-            [*(Axis(name, sweeps[path].values, path) for name, path in zip(names, sweeps, strict=True)), repeats]
-        )
+    def part(self, learners: np.ndarray | range) -> "Grid":
+        return Grid(self.axes, self._in_whole(np.asarray(learners, np.int64)))
 
-    def places(self, axis: int, learners: np.ndarray) -> np.ndarray:
+    def places(self, axis: int, learners: Any) -> Any:
         """Where each of the numbered learners lies along an axis."""
-        return learners // math.prod(self.shape[axis:][1:]) % self.shape[axis]
+        return self._in_whole(learners) // math.prod(self._lengths[axis:][1:]) % self._lengths[axis]
 
     def seeds(self, learners: np.ndarray) -> np.ndarray:
-        places, (name, values, _) = self.places(-1, learners), self.axes[-1]
-        if name != "seed":
+        places, axis = self.places(-1, learners), self.axes[-1]
+        if axis.name != "seed":
             return np.zeros_like(places)  # a dataset's result must not depend on which others are there
-        return places if isinstance(values, range) else np.asarray(values)[places]
+        return places if isinstance(axis.values, range) else np.asarray(axis.values)[places]
 
     def bind(self, settings: C, learners: np.ndarray, state: State) -> C:
         """Turn every setting into a tensor of `state`, swept or not, so that one kernel serves all their values."""
 
         def column(path: Path, value: Setting, real: bool) -> Tensor:
             if isinstance(value, Sweep):
-                value = np.asarray(value.values)[self.places(self._paths.index(path), learners)].repeat(state.envs)
+                value = np.asarray(value.values)[self.places(self._sweeps[path][0], learners)].repeat(state.envs)
             return state.setting(str(path[-1]), value, state.dtype if real else torch.int64)
 
         return replace_settings(on_device(settings, state.dtype, state.device), column)
 
     def pick(self, settings: C, learner: int) -> C:
         """One learner's settings, as plain numbers."""
-        places = dict(zip(self._paths, np.unravel_index(learner, self.shape), strict=False))
-        return replace_settings(
-            settings, lambda path, value, _: value.values[places[path]] if path in places else value
-        )
+        return self.narrow(settings, {axis: int(self.places(axis, learner)) for axis in range(len(self.axes))})
+
+    def narrow(self, settings: C, places: Places) -> C:
+        """The settings with the sweeps of these axes cut down to these places."""
+        return narrowed(settings, {path: places[axis] for path, (axis, _) in self._sweeps.items() if axis in places})
 
     def groups(self, learners: np.ndarray, *prefixes: Path) -> Iterator[np.ndarray]:
         """Split `learners` into those that agree on every setting under `prefixes`; yield their positions."""
-        key = np.zeros(len(learners), np.int64)
-        for axis, path in enumerate(self._paths):
-            if any(path[: len(prefix)] == prefix for prefix in prefixes):
-                key = key * self.shape[axis] + self.places(axis, learners)
-        order = np.argsort(key, kind="stable")
-        yield from np.split(order, np.flatnonzero(np.diff(key[order])) + 1)
+        return self._agreeing(learners, [path for path in self._sweeps if any(path[: len(p)] == p for p in prefixes)])
+
+    def variants(self, settings: C) -> Iterator[tuple[C, "Grid"]]:
+        """The parts whose learners can share a batch, each with settings whose sweeps can all become tensors."""
+        splitting = {path: axis for path, (axis, sweep) in self._sweeps.items() if sweep.splits}
+        if not splitting:
+            yield settings, self
+            return
+        for group in self._agreeing(np.arange(self.size), list(splitting)):
+            places = {path: int(self.places(axis, group[0])) for path, axis in splitting.items()}
+            yield narrowed(settings, places), self.part(group)
 
     def coordinates(self, learner: int) -> dict[str, Any]:
-        places = np.unravel_index(learner, self.shape)
-        return {axis.name: axis.values[int(place)] for axis, place in zip(self.axes, places, strict=True)}
+        return {axis.name: axis.values[int(self.places(number, learner))] for number, axis in enumerate(self.axes)}
+
+    def locate(self, coordinates: Mapping[str, Any]) -> dict[int, int | list[int]]:
+        """The places of these labels. A list of labels gives a list of places."""
+        places: dict[int, int | list[int]] = {}
+        for name, wanted in coordinates.items():
+            if name not in self.dims:
+                raise SettingError(f"{name} is not an axis of this result, whose axes are {', '.join(self.dims)}")
+            number, wanted = self.dims.index(name), plain(wanted)
+            if isinstance(wanted, str | tuple) or not isinstance(wanted, Iterable):
+                places[number] = self.axes[number].place(wanted)
+                continue
+            places[number] = listed = [self.axes[number].place(plain(label)) for label in wanted]
+            if not listed or len(set(listed)) < len(listed):
+                raise SettingError(f"{name} must be one value, or a list of one or more different values")
+        return places
 
     def find(self, coordinates: dict[str, Any]) -> int:
         """The number of the learner at `coordinates`. An axis with one value may be left out."""
-        for name in coordinates.keys() - set(self.dims):
-            raise SettingError(f"{name} is not an axis of this result, whose axes are {', '.join(self.dims)}")
-        places = []
-        for name, values, _ in self.axes:
-            if name not in coordinates and len(values) > 1:
-                raise SettingError(f"choose one learner: {name} has {len(values)} values, such as {name}={values[0]!r}")
-            wanted = coordinates.get(name, values[0])
-            places.append(_place(name, wanted, values))
-        return int(np.ravel_multi_index(places, self.shape))
+        grid, learners = self.select(self.locate(coordinates))
+        for axis in (axis for axis in grid.axes if len(axis.values) > 1):
+            example = f"{axis.name}={axis.values[0]!r}"
+            raise SettingError(f"choose one learner: {axis.name} has {len(axis.values)} values, such as {example}")
+        return int(learners[0])
 
+    def select(self, places: Places) -> tuple["Grid", np.ndarray]:
+        """A grid of only these places, and its learners' numbers in this one. An axis with one place is dropped."""
+        axes, lines = [], []
+        for number, axis in enumerate(self.axes):
+            chosen = places.get(number, range(len(axis.values)))
+            lines.append(np.atleast_1d(chosen))
+            if isinstance(chosen, Sequence) or axis is self.axes[-1]:  # the seeds are always there
+                axes.append(axis.subset(lines[-1].tolist()) if number in places else axis)
+        return Grid(axes), np.ravel_multi_index(np.ix_(*lines), self._lengths).ravel()
 
-def _place(name: str, wanted: Any, values: Sequence[Any]) -> int:
-    if wanted in values:
-        return values.index(wanted)
-    if isinstance(wanted, float) and all(map(is_number, values)):  # 0.3 finds the 0.30000000000000004 of a linspace
-        nearest = int(np.abs(np.array(values) - wanted).argmin())
-        if math.isclose(values[nearest], wanted, rel_tol=1e-6):
-            return nearest
-    raise SettingError(f"{name}={wanted!r} was not run; its values start {list(values[:10])}")
+    @functools.cached_property
+    def labels(self) -> dict[str, Any]:
+        """The coordinates for xarray: those of each axis, and of each sweep that moves along one."""
+        own = {a.name: np.arange(len(a.values)) if isinstance(a.values, range) else list(a.values) for a in self.axes}
+        return own | {s.name: (a.name, list(s.values)) for a in self.axes for s in a.members if s.name != a.name}
+
+    def _in_whole(self, learners: Any) -> Any:
+        return learners if self._numbers is None else self._numbers[learners]
+
+    def _agreeing(self, learners: np.ndarray, paths: Sequence[Path]) -> Iterator[np.ndarray]:
+        key = np.zeros(len(learners), np.int64)
+        for number, axis in enumerate(self.axes):
+            if labels := [sweep.values for sweep in axis.sweeps if sweep.path in paths]:
+                first: dict[Any, int] = {}  # sweeps that move along an axis may repeat their values
+                kinds = np.array([first.setdefault(row, len(first)) for row in zip(*labels, strict=True)])
+                key = key * len(first) + kinds[self.places(number, learners)]
+        order = np.argsort(key, kind="stable")
+        yield from np.split(order, np.flatnonzero(np.diff(key[order])) + 1)
 
 
 def on_device(value: Any, dtype: torch.dtype, device: torch.device) -> Any:
@@ -145,10 +179,3 @@ def repeated(component: C, count: int, dtype: torch.dtype, device: torch.device)
         return torch.full((count,), float(value), dtype=dtype, device=device)
 
     return replace_settings(on_device(component, dtype, device), column)
-
-
-def _axis_names(paths: list[Path]) -> list[str]:
-    """Name an axis after its field, and also after its argument where that alone would be ambiguous."""
-    short = ["_".join(map(str, path[1:] or path)) for path in paths]
-    taken = Counter([*short, *RESERVED])
-    return [name if taken[name] == 1 else "_".join(map(str, path)) for name, path in zip(short, paths, strict=True)]

@@ -1,0 +1,107 @@
+"""td.resume: finishing a run from its folder, or extending its budget."""
+
+import dataclasses
+import os
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from torchtd import storage
+from torchtd.checkpoints import pending_plan
+from torchtd.describing import alike
+from torchtd.devices import plain_tensors
+from torchtd.errors import SettingError, warn
+from torchtd.executing import execute
+from torchtd.extending import Earlier
+from torchtd.folders import held
+from torchtd.job import Settings
+from torchtd.options import Callback, Options, Oversight, budget_of
+from torchtd.planning import Plan
+from torchtd.result import Result
+from torchtd.settings import changed
+
+OWN = ("env", "rule", "policy", "features", "record")
+
+
+@plain_tensors
+def resume(
+    folder: str | os.PathLike[str],
+    steps: int | None = None,
+    episodes: int | None = None,
+    progress: bool | None = None,
+    client: Any = None,
+    *,
+    callback: Callback | None = None,
+    checkpoint_every: float | None = None,
+    device: torch.device | str | None = None,
+    **own: Any,
+) -> Result:
+    """Finish the run in `folder`, with the result that it would have had without the interruption.
+
+    Args:
+        steps, episodes: A larger total budget, for a run that is finished or not.
+        device: Another device than the run's own.
+        own: `env`, `rule`, `policy`, `features` or `record` as `td.train` got them, where they hold your own classes
+            or functions. A folder only describes those, because loading runs no code.
+    """
+    for name in own.keys() - set(OWN):
+        raise SettingError(f"resume cannot change {name}: it takes steps or episodes, and {', '.join(OWN)} again")
+    oversight = Oversight(progress, callback, client, checkpoint_every).checked(folder)
+    with held(folder) as folder:
+        storage.publish(folder)
+        pending, finished = pending_plan(folder), (folder / storage.RUN).exists()
+        if not pending and not finished:
+            raise SettingError(f"'{folder}' holds no torchtd run to resume")
+        with storage.reading(folder):
+            about, rebuilder = pending or storage.read_about(folder)
+            settings, grid, options = storage.rebuild_about(about, rebuilder)
+        if options is None:
+            raise SettingError(f"the run in '{folder}' comes from td.fit, which has nothing to resume")
+        budget = _budget(options, steps, episodes)
+        settings, options = _with_own(settings, options, own)
+        options.device = options.device if device is None else device
+
+        def carry_out(budget: int, extends: bool) -> Result:
+            plan = Plan(settings, grid, dataclasses.replace(options, budget=budget), oversight, saved=True)
+            return execute(plan, folder, Earlier(storage.load(folder), storage.read_state(folder)) if extends else None)
+
+        if pending:
+            result = carry_out(options.budget, about["extends"])
+            if budget == options.budget or result.bin_ends[-1] < options.budget:  # or the callback stopped it
+                return result
+        elif budget == options.budget:
+            return storage.load(folder)
+        if not (extends := (folder / storage.STATE).exists()):
+            warn(f"the longer run starts again from its first step, because {_why_no_state(options, folder)}")
+        return carry_out(budget, extends)
+
+
+def _budget(options: Options, steps: Any, episodes: Any) -> int:
+    if steps is None and episodes is None:
+        return options.budget
+    unit, budget = budget_of(steps, episodes)
+    if unit != options.unit or budget < options.budget:
+        raise SettingError(
+            f"the run has {options.unit}s={options.budget:,}, so the new total must be at least that many "
+            f"{options.unit}s; got {unit}s={budget:,}"
+        )
+    return budget
+
+
+def _with_own(settings: Settings, options: Options, own: dict[str, Any]) -> tuple[Settings, Options]:
+    for name, value in own.items():
+        saved = options.record if name == "record" else getattr(settings, name)
+        if not alike(value, saved):
+            raise SettingError(f"{name} must be as it was when the run began, {saved!r}; got {value!r}")
+    record = own.get("record", options.record)
+    parts = {name: value for name, value in own.items() if name != "record"}
+    return changed(settings, parts), dataclasses.replace(options, record=record)
+
+
+def _why_no_state(options: Options, folder: Path) -> str:
+    if not options.keep_values:
+        return "keep_values=False dropped the weights"
+    if not options.can_extend:
+        return "the environments that finished their episodes first have waited for the others"
+    return f"'{folder}' has no {storage.STATE}"

@@ -1,0 +1,97 @@
+"""Weights to start from: those of an earlier result, matched to the new learners by their coordinates."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from torchtd.errors import SettingError
+from torchtd.settings import Component
+from torchtd.sweep import Axis, Grid, Places
+from torchtd.variant import Variant
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Start(Component):
+    labels: dict[str, Sequence[Any]]  # of each axis of the earlier result
+    variant: np.ndarray  # on those axes: which of `arrays` holds each earlier learner,
+    row: np.ndarray  # and in which row
+    arrays: Sequence[dict[str, Tensor]]
+
+    __eq__, __hash__ = object.__eq__, object.__hash__
+
+    def __repr__(self) -> str:
+        return f"<the weights of {self.row.size:,} learner(s)>"
+
+    @classmethod
+    def of(cls, grid: Grid, variants: Sequence[Variant]) -> "Start":
+        if not variants[0].arrays:
+            raise SettingError("init: that run had keep_values=False, so it has no weights")
+        which, row = np.zeros((2, grid.size), np.int64)
+        for number, variant in enumerate(variants):
+            which[variant.grid.numbers], row[variant.grid.numbers] = number, np.arange(variant.grid.size)
+        labels = {axis.name: axis.values for axis in grid.axes}
+        return cls(labels, which.reshape(grid.shape), row.reshape(grid.shape), [dict(v.arrays) for v in variants])
+
+    @classmethod
+    def everywhere(cls, weights: Tensor | np.ndarray) -> "Start":
+        """One learner's weights, for all."""
+        weights = weights.detach().clone() if isinstance(weights, Tensor) else torch.tensor(weights)
+        if not weights.isfinite().all():
+            raise SettingError("init must hold finite numbers")
+        return cls({"seed": (0,)}, np.zeros(1, np.int64), np.zeros(1, np.int64), [{"weights": weights[None]}])
+
+    def narrow(self, grid: Grid, places: Places) -> "Start":
+        """For the learners of `grid` at these places, whose dropped axes can no longer be matched."""
+        start = self
+        for number, place in places.items():
+            name, labels = grid.axes[number][:2]
+            if len(self.labels.get(name, ())) > 1 and not isinstance(place, Sequence) and name != "seed":
+                along, at = list(self.labels).index(name), [self._place(name, labels[place])]
+                where = (array.take(at, along) for array in (start.variant, start.row))
+                start = Start(start.labels | {name: (labels[place],)}, *where, self.arrays)  # type: ignore[call-arg,arg-type]
+        return start
+
+    def check(self, grid: Grid, needed: torch.Size) -> None:
+        """Check that each learner of `grid` has an earlier one whose weights have the shape `needed`."""
+        for variant in np.unique(self.variant.ravel()[self._earlier(grid)]):
+            if (shape := self.arrays[variant]["weights"].shape[1:]) != needed:
+                raise SettingError(f"init has weights of shape {list(shape)}, but this run needs {list(needed)}")
+
+    def rows(self, grid: Grid, shapes: dict[str, torch.Size]) -> dict[str, Tensor]:
+        """For the learners of `grid`, those of these arrays that all the earlier ones have in the same shape."""
+        variant, row = (array.ravel()[self._earlier(grid)] for array in (self.variant, self.row))
+        sources = {number: self.arrays[number] for number in np.unique(variant)}
+        found: dict[str, Tensor] = {}
+        for name, shape in shapes.items():
+            if all(name in arrays and arrays[name].shape[1:] == shape for arrays in sources.values()):
+                found[name] = self.arrays[variant[0]][name].new_empty(grid.size, *shape)
+                for number, arrays in sources.items():
+                    found[name][variant == number] = arrays[name][row[variant == number]]
+        return found
+
+    def _earlier(self, grid: Grid) -> np.ndarray:
+        """An earlier axis with one value serves every learner. Any other must be an axis of `grid` too."""
+        places = []
+        for name, labels in self.labels.items():
+            if len(labels) == 1:
+                places.append(np.zeros(grid.size, np.int64))
+            elif name in grid.dims:
+                axis = grid.dims.index(name)
+                present, place = np.unique(grid.places(axis, np.arange(grid.size)), return_inverse=True)
+                places.append(np.array([self._place(name, grid.axes[axis].values[at]) for at in present])[place])
+            else:
+                raise SettingError(
+                    f"init has {len(labels)} values of {name}, which this run does not sweep: "
+                    f"choose one, as in init=result.sel({name}={labels[0]!r})"
+                )
+        return np.ravel_multi_index(places, self.row.shape)
+
+    def _place(self, name: str, label: Any) -> int:
+        try:
+            return Axis(name, self.labels[name]).place(label)
+        except SettingError as error:
+            raise SettingError(f"init has no learner to continue: {error}") from None

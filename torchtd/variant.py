@@ -1,0 +1,91 @@
+"""The learners of a result that have one shape, and what follows from their weights."""
+
+import dataclasses
+import functools
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from torchtd.envs.base import Environment, model_of, time_limit
+from torchtd.errors import SettingError
+from torchtd.features import Features, Table
+from torchtd.job import Settings
+from torchtd.policies import greedy
+from torchtd.predicting import predict, values_at
+from torchtd.sweep import Grid
+
+GREEDY_HORIZON = 1_000  # steps, where the task has no time limit
+
+
+@dataclasses.dataclass(eq=False)
+class Variant:
+    settings: Settings  # only numbers are still swept
+    grid: Grid  # its part of the result's
+    n_actions: int  # 0 for state values
+    arrays: dict[str, Tensor]  # "weights" and each "extra/NAME", [learner, ...]; none if they were dropped
+
+    @property
+    def weights(self) -> Tensor:
+        if not self.arrays:
+            raise SettingError("this run had keep_values=False, so it has no weights")
+        return self.arrays["weights"]
+
+    @property
+    def is_table(self) -> bool:
+        return isinstance(self.settings.features, Table)
+
+    def find(self, learners: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Which of these learners of the result are in this variant, and their rows here."""
+        numbers = self.grid.numbers  # they ascend
+        rows = np.searchsorted(numbers, learners).clip(max=len(numbers) - 1)
+        found = np.flatnonzero(numbers[rows] == learners)
+        return found, rows[found]
+
+    def values(self) -> Tensor:
+        if self.is_table:
+            return self.weights
+        if self._env().n_observations is None:
+            raise SettingError("env has no n_observations, so its values cannot be listed: use predict(obs)")
+        return self.predict(torch.arange(self._env().n_observations))
+
+    def predict(self, obs: Tensor) -> Tensor:
+        self._require_features()
+        return predict(self.grid, self.settings, self.weights, obs.to(self.weights.device))
+
+    def has_greedy_return(self) -> bool:
+        if not (self.n_actions and self.arrays and isinstance(self.settings.features, Features)):
+            return False
+        env = self.grid.pick(self.settings, 0).env
+        return isinstance(env, Environment) and env.model() is not None
+
+    def greedy_returns(self, diverged: np.ndarray) -> np.ndarray:
+        """[return or chance of finishing, learner]"""
+        from torchtd.exact.greedy import greedy_returns
+
+        self._env()
+        self._require_features()
+        weights = self.weights
+
+        def best(features: Features, learners: np.ndarray, obs: np.ndarray) -> np.ndarray:
+            where = (torch.from_numpy(numbers).to(weights.device) for numbers in (learners, obs))
+            return greedy(values_at(features, weights, *where)).cpu().numpy()
+
+        found, sound = np.full((2, self.grid.size), np.nan), np.flatnonzero(~diverged)
+        for group in self.grid.groups(sound, ("env",), ("features",), ("max_episode_steps",)) if len(sound) else ():
+            one = self.grid.pick(self.settings, int(sound[group[0]]))
+            assert one.env is not None
+            mdp, horizon = model_of(one.env, "greedy_return()"), time_limit(one.env, one.max_episode_steps)
+            chosen = functools.partial(best, one.features)
+            found[:, sound[group]] = greedy_returns(mdp, chosen, sound[group], horizon or GREEDY_HORIZON)
+        return found
+
+    def _env(self) -> Environment:
+        if not isinstance(self.settings.env, Environment):
+            why = "comes from td.fit" if self.settings.env is None else "was loaded, and its env is not part of torchtd"
+            raise SettingError(f"this needs the environment, but the result {why}")
+        return self.settings.env
+
+    def _require_features(self) -> None:
+        if not isinstance(self.settings.features, Features):
+            raise SettingError("this result was loaded, and its features are not part of torchtd: use its weights")
