@@ -55,7 +55,7 @@ def surest_way(model: Model, goals: np.ndarray) -> tuple[np.ndarray, np.ndarray]
 
 def layers_without_loops(model: Model, most: int) -> list[np.ndarray] | None:
     """The states in layers, each leading only to earlier ones; None if that takes more than `most`, or cannot be."""
-    before = sparse.csr_array(model.under(np.ones((model.states, model.actions))).moves.T)
+    before = sparse.csr_array(model.links().T)
     waiting = np.bincount(before.indices, minlength=model.states)  # successors that are in no layer yet
     layers: list[np.ndarray] = []
     layer = np.flatnonzero(waiting == 0)

@@ -1,22 +1,28 @@
 """The values of a policy, and the optimal values."""
 
 import dataclasses
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from torchtd.envs import Environment, FiniteMDP
-from torchtd.envs.base import check_env, model_of
+from torchtd.envs import Environment
+from torchtd.envs.base import check_env
 from torchtd.errors import NeverTerminates, SettingError, warn
-from torchtd.exact import graphs
-from torchtd.exact.linear import bellman_solver
-from torchtd.exact.model import Model
+from torchtd.exact.chains import chain_values as chain_values
+from torchtd.exact.model import Model, Task, task_of
+from torchtd.exact.optimal import optimal_values
+from torchtd.features import Table
+from torchtd.job import Settings
 from torchtd.policies import Fixed, Policy, as_policy, check_fixed, table_by_state
+from torchtd.rules import Rule
 from torchtd.settings import Sweep, check_count, check_number, is_number, require_single
+from torchtd.sweep import Grid, seed_axis
 
-TIE = 1e-12  # action values this close, relative to the largest value, count as equal
+if TYPE_CHECKING:
+    import xarray
+
 MAX_HORIZON = 1_000_000  # steps
 
 
@@ -41,7 +47,7 @@ def evaluate(
     mdp, gamma = _task(env, gamma, "td.evaluate")
     policy, model = as_policy(policy), Model.of(mdp)
     check_fixed(policy, mdp.n_actions, "td.evaluate")
-    chain = model.under(table_by_state(policy, mdp)) if policy else model
+    chain = model.under(table_by_state(policy, mdp)) if policy else model  # type: ignore[arg-type]
     if max_episode_steps is not None:
         later = _values_within(chain, gamma, check_count("max_episode_steps", max_episode_steps, MAX_HORIZON) - 1)
         return _solution(model, chain.action_values(later, gamma)[:, 0], later, gamma, policy)
@@ -51,48 +57,26 @@ def evaluate(
 
 
 def solve(env: Environment, *, gamma: float | None = None) -> Solution:
-    """The optimal values, by policy iteration, and the policy that takes each optimal action with equal chance."""
+    """The optimal values, and the policy that takes each optimal action with equal chance."""
     mdp, gamma = _task(env, gamma, "td.solve")
     if not mdp.n_actions:
-        return evaluate(mdp, gamma=gamma)
+        return evaluate(env, gamma=gamma)
     model = Model.of(mdp)
-    # Start from a policy that terminates, or stays put for free. Improving it then keeps that so, where values exist.
-    ends = (model.ending > 0).reshape(model.states, model.actions)
-    free = graphs.free_loops(model) if gamma == 1 else np.zeros_like(ends)
-    action = np.where(free.any(1), free.argmax(1), graphs.surest_way(model, ends | free)[1])
-    states = np.arange(model.states)
-    while True:
-        values = chain_values(model.under((action[:, None] == np.arange(model.actions)).astype(np.float64)), gamma)
-        if np.isnan(values).any() or np.isposinf(values).any():
-            raise NeverTerminates(
-                "at gamma=1 the optimal values are not defined: a policy that never terminates can keep collecting "
-                "reward; use gamma below 1"
-            )
-        q = model.action_values(values, gamma)
-        best = q >= q.max(1, keepdims=True) - TIE * np.abs(values[np.isfinite(values)]).max(initial=0)
-        if best[states, action].all():
-            break
-        action = np.where(best[states, action], action, q.argmax(1))
+    values, best = optimal_values(model, gamma)
     _report_endless(values, model.start, "even the best policy never terminates")
-    if gamma == 1:
-        # Tied actions may close a loop on which the values are never collected. The policy that was found does not.
-        chain = model.under(best.astype(np.float64))
-        idle = (graphs.closed_loops(chain) >= 0) & np.isfinite(values) & (values != 0)
-        best = np.where(graphs.can_reach(chain.moves, idle)[:, None], action[:, None] == np.arange(model.actions), best)
+    best = best[: mdp.n_states]
     return _solution(model, values, values, gamma, Fixed(best / best.sum(1, keepdims=True)))
 
 
-def chain_values(chain: Model, gamma: float) -> np.ndarray:
-    """The values of a task without actions. At gamma = 1 an endless loop is worth 0, ±infinity or NaN."""
-    if gamma < 1:
-        return bellman_solver(gamma * chain.moves)(chain.reward)
-    looping = graphs.closed_loops(chain) >= 0
-    gains, loses = (graphs.can_reach(chain.moves, looping & (sign * chain.reward > 0)) for sign in (1, -1))
-    values = np.select([gains & loses, gains, loses], [np.nan, np.inf, -np.inf], 0.0)
-    passing = np.flatnonzero(~(looping | gains | loses))
-    if len(passing):
-        values[passing] = bellman_solver(chain.moves[passing][:, passing])(chain.reward[passing])
-    return values
+def optimum(env: Environment, *, gamma: float | None = None) -> "xarray.DataArray":
+    """The optimal start value for each combination of the environment's swept settings, on a result's axes."""
+    import xarray
+
+    settings = Settings(env, Rule(), None, Table())
+    grid = Grid.over(settings, seed_axis(1))
+    values = np.array([solve(grid.pick(settings, task).env, gamma=gamma).start_value for task in range(grid.size)])
+    coords = {axis.name: list(axis.values) for axis in grid.axes}
+    return xarray.DataArray(values.reshape(grid.shape), coords, grid.dims, "optimum").isel(seed=0, drop=True)
 
 
 def _values_within(chain: Model, gamma: float, steps: int) -> np.ndarray:
@@ -104,14 +88,14 @@ def _values_within(chain: Model, gamma: float, steps: int) -> np.ndarray:
     return values
 
 
-def _task(env: Environment, gamma: float | None, caller: str) -> tuple[FiniteMDP, float]:
+def _task(env: Environment, gamma: float | None, caller: str) -> tuple[Task, float]:
     check_env(env)
     require_single(env, caller)
     gamma = env.gamma if gamma is None else gamma
     if isinstance(gamma, Sweep) or not is_number(gamma):
         raise SettingError(f"{caller} takes one number as gamma, got {gamma!r}")
     check_number("gamma", gamma, 0, 1)
-    return model_of(env, caller), float(gamma)
+    return task_of(env, caller), float(gamma)
 
 
 def _report_endless(values: np.ndarray, start: np.ndarray, what: str) -> None:
@@ -132,6 +116,6 @@ def _report_endless(values: np.ndarray, start: np.ndarray, what: str) -> None:
 
 def _solution(model: Model, values: np.ndarray, later: np.ndarray, gamma: float, policy: Policy | None) -> Solution:
     """`later` is the values one step on, which differ only under a time limit."""
-    q = None if policy is None else torch.from_numpy(model.action_values(later, gamma))
-    starts = model.start > 0
-    return Solution(torch.from_numpy(values), q, policy, float(model.start[starts] @ values[starts]))
+    starts, own = model.start > 0, model.states - model.hub
+    q = None if policy is None else torch.from_numpy(model.action_values(later, gamma)[:own])
+    return Solution(torch.from_numpy(values[:own]), q, policy, float(model.start[starts] @ values[starts]))

@@ -6,12 +6,14 @@ import functools
 import numpy as np
 
 from torchtd.envs.finite import FiniteMDP
-from torchtd.envs.racetrack.driving import COAST, CRASHED, FINISHED
+from torchtd.envs.racetrack.driving import ACCELERATIONS, COAST, CRASHED, FINISHED
 from torchtd.envs.racetrack.tables import Tables
 
 
 @dataclasses.dataclass(frozen=True)
 class Outcomes:
+    """Like a FiniteMDP, but a restart is listed once, and not for each start cell."""
+
     tables: Tables
     track: int
     slip: float
@@ -20,10 +22,20 @@ class Outcomes:
     by_cell: bool
     gamma: float
 
+    n_actions = len(ACCELERATIONS)
+
+    @property
+    def n_states(self) -> int:
+        return len(self.tables.states[self.tables.span(self.track)])
+
+    @property
+    def n_observations(self) -> int:
+        return self.n_states if self.observations is None else int(self.observations.max()) + 1
+
     @property
     def start(self) -> np.ndarray:
-        span, starts = self.tables.span(self.track), int(self.tables.starts[self.track])
-        return (np.arange(span.stop - span.start) < starts) / starts
+        starts = int(self.tables.starts[self.track])
+        return (np.arange(self.n_states) < starts) / starts
 
     @property
     def observations(self) -> np.ndarray | None:
@@ -53,7 +65,7 @@ def listed(outcomes: Outcomes) -> FiniteMDP:
     counts = np.where(restarts, np.count_nonzero(start), 1)
     branch = np.arange(len(counts)).repeat(counts)
     cell = np.arange(len(branch)) - (counts.cumsum() - counts)[branch]
-    state, action, kind = np.unravel_index(branch, (len(start), len(after) // len(start), len(chances)))
+    state, action, kind = np.unravel_index(branch, (len(start), outcomes.n_actions, len(chances)))
     event = event.ravel()[branch]
     return FiniteMDP(
         state=state,
