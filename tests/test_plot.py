@@ -17,6 +17,15 @@ def labels(ax):
     return [text.get_text() for text in ax.get_legend().get_texts()]
 
 
+def notes(ax):
+    return next(text.get_text() for text in ax.texts if text.get_gid() == "notes")
+
+
+def grid(means):
+    numbers = np.array(means, float)[..., None] + np.linspace(-0.1, 0.1, 8)
+    return xarray.DataArray(numbers, {"lam": [0, 1], "alpha": [0.1, 0.2, 0.3], "seed": range(8)}, name="rms")
+
+
 def test_curves_are_means_over_seeds(ax):
     result = td.train(td.envs.RandomWalk(), td.TD(td.Sweep([0.05, 0.1])), seeds=5, episodes=10)
     assert td.plot.curves(result, ax=ax) is ax
@@ -69,4 +78,85 @@ def test_an_exploding_error_does_not_flatten_the_others():
     for draw in td.plot.curves, td.plot.error:
         ax = draw(result, ax=Figure().add_subplot())
         assert 0.5 < ax.get_ylim()[1] < 2
-        assert "off the scale" in ax.get_title("right")
+        assert "off the scale" in notes(ax)
+    assert td.plot.heatmap(grid([[1, 2, 3], [1, 2, 1e9]]), ax=Figure().add_subplot()).images[0].norm.vmax < 4
+
+
+def test_an_error_that_only_explodes_gets_a_log_axis(ax):
+    result = td.train(td.envs.RandomWalk(19), td.TD(3), episodes=8, dtype=torch.float64)
+    assert td.plot.curves(result, ax=ax).get_yscale() == "log"
+
+
+@pytest.mark.parametrize(
+    ("options", "note"),
+    [
+        ({}, "mean of 50 seeds, with 95% confidence"),
+        ({"statistic": "iqm"}, "interquartile"),
+        ({"band": "tolerance"}, "90% of runs"),
+    ],
+)
+def test_a_band_is_the_interval_that_it_says(ax, options, note):
+    result = td.train(td.envs.RandomWalk(), td.TD(), seeds=50, episodes=10)
+    found = (
+        td.analysis.tolerance(result, over=None)
+        if "band" in options
+        else td.analysis.estimate(result, over=None, **options)
+    )
+    corners = td.plot.curves(result, ax=ax, **options).collections[0].get_paths()[0].vertices
+    assert_allclose(np.unique(corners[:, 1]), np.unique([found["low"], found["high"]]))
+    assert note in notes(ax)
+
+
+def test_too_few_seeds_for_a_band_is_said(ax):
+    td.plot.error(grid([[1, 2, 3], [4, 5, 6]])[..., :3], ax=ax)
+    assert (len(ax.collections), notes(ax)) == (0, "mean of 3 seeds; a confidence interval needs 5")
+
+
+@pytest.mark.parametrize(
+    ("alphas", "scale"),
+    [
+        ([0.01, 0.05, 0.1, 0.5], "log"),
+        ([1, 2, 4, 8], "log"),
+        ([0.1, 0.2, 0.3, 0.4], "linear"),
+        ([0, 0.01, 0.1, 1], "linear"),
+    ],
+)
+def test_a_geometric_sweep_gets_a_log_axis(ax, alphas, scale):
+    assert td.plot.error(xarray.DataArray(np.ones(4), {"alpha": alphas}), ax=ax).get_xscale() == scale
+
+
+def test_results_that_share_axes_differ_in_colour_and_keep_their_notes(ax):
+    for seeds in 5, 6:
+        td.plot.error(grid([[1, 2, 3], [4, 5, 6]])[..., :seeds], label=f"run {seeds}", ax=ax)
+    assert len({line.get_color() for line in ax.lines}) == len(labels(ax)) == 4
+    assert [line[:9] for line in notes(ax).split("\n")] == ["mean of 5", "mean of 6"]
+
+
+def test_a_heat_map_is_sorted_and_takes_the_best_of_other_settings(ax):
+    scores = xarray.concat([grid([[1, 2, 3], [4, 5, np.nan]]), grid([[9, 0, 9], [np.nan] * 3])], "init")
+    td.plot.heatmap(scores.isel(alpha=[2, 0, 1]), ax=ax)
+    assert_allclose(ax.images[0].get_array().filled(np.nan), [[1, 0, 3], [4, 5, np.nan]], atol=1e-12)
+    assert ax.lines[0].get_xydata().tolist() == [[2, 1]]
+    assert [text.get_text() for text in ax.get_xticklabels()] == ["0.1", "0.2", "0.3"]
+
+
+def test_a_random_search_is_drawn_as_points(ax):
+    scores = grid([[1, 2, 3], [4, 5, 6]]).stack(trial=("lam", "alpha")).reset_index("trial")
+    (line,) = td.plot.error(scores, "alpha", ax=ax).lines
+    assert line.get_linestyle() == "None"
+    assert_allclose(line.get_xydata(), [[0.1, 1], [0.1, 4], [0.2, 2], [0.2, 5], [0.3, 3], [0.3, 6]])
+    points = td.plot.heatmap(scores, ax=Figure().add_subplot()).collections[0]
+    assert_allclose(points.get_offsets() @ [10, 3], points.get_array())
+
+
+def test_labels_of_a_sweep_stay_text():
+    names = [r"_$\nosuchcommand$", "b"]
+    scores = grid([[1, 2, 3], [4, 5, 6]]).rename(lam="rule").assign_coords(rule=names)
+    lines, points, cells = (Figure().add_subplot() for _ in range(3))
+    for ax in (
+        td.plot.error(scores, ax=lines),
+        td.plot.error(scores, "rule", ax=points),
+        td.plot.heatmap(scores, "rule", "alpha", ax=cells),
+    ):
+        ax.figure.draw_without_rendering()
+        assert (labels(ax) if ax is lines else [text.get_text() for text in ax.get_xticklabels()]) == names

@@ -8,7 +8,7 @@ from matplotlib.figure import Figure
 
 from torchtd import analysis
 from torchtd.envs import Racetrack
-from torchtd.plot import learning, racetrack
+from torchtd.plot import learning, racetrack, sweeps
 from torchtd.plot.style import label_of
 from torchtd.result import Result
 
@@ -28,7 +28,7 @@ def write_pictures(result: Result, folder: Path) -> None:
             learning.curves(result, metric, ax=figure.add_subplot())
     for dim in result.dims[:-1] if metrics else ():
         with picture(folder / f"against-{_file_name(dim)}.png") as figure:
-            learning.error(result, dim, ax=figure.add_subplot())
+            sweeps.error(result, dim, ax=figure.add_subplot())
     env, sound = result.settings.env, (~result.summary_arrays["diverged"]).nonzero()[0]
     if isinstance(env, Racetrack) and result.n_actions and result.stored_weights is not None and len(sound):
         where = result.grid.coordinates(int(sound[0]))

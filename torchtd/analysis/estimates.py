@@ -1,0 +1,91 @@
+"""Statistics over whole runs, with their intervals, and differences between runs that share a seed."""
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from torchtd.analysis.intervals import Interval, each_sample
+from torchtd.analysis.scores import Scores, by_run, per_setting, select
+from torchtd.errors import SettingError
+
+if TYPE_CHECKING:
+    import xarray
+
+
+def estimate(
+    scores: Scores,
+    metric: str | None = None,
+    *,
+    over: str | None = "final",
+    statistic: str = "mean",
+    confidence: float = 0.95,
+) -> "xarray.Dataset":
+    """For each setting, the "estimate" over its seeds, and the "low" and "high" ends of its confidence interval.
+
+    "missing" counts the learners that diverged, got stuck or have no score. Any of them makes the other three NaN.
+
+    Args:
+        scores: A Result, which is scored by `score(result, metric, over)`, or an array with a seed or dataset axis.
+        statistic: "mean", "median", or "iqm" for the mean of the middle half.
+    """
+    return summarise(by_run(scores, metric, over), Interval(statistic, confidence))
+
+
+def tolerance(
+    scores: Scores,
+    metric: str | None = None,
+    *,
+    over: str | None = "final",
+    share: float = 0.9,
+    confidence: float = 0.95,
+) -> "xarray.Dataset":
+    """As `estimate` with the median, but "low" and "high" enclose at least this share of all possible runs."""
+    return summarise(by_run(scores, metric, over), Interval("median", confidence, share))
+
+
+def difference(
+    scores: Scores, baseline: "Scores | Mapping[str, Any]", metric: str | None = None, *, over: str | None = "final"
+) -> "xarray.DataArray":
+    """Each learner's score less that of the baseline's learner with the same seed, for `estimate` or a plot.
+
+    The baseline is another result, or some of these scores' own coordinates, such as `{"lam": 0}`.
+    """
+    data = by_run(scores, metric, over)
+    if isinstance(baseline, Mapping):
+        other = select(data, baseline)
+    else:
+        other = by_run(baseline, metric, over)
+        if data.name != other.name and None not in (data.name, other.name):
+            raise SettingError(f"the scores are {data.name!r} and the baseline's are {other.name!r}: name one metric")
+        for kind, names in ("repeats", ("seed", "dataset")), ("budget", ("step", "episode")):
+            ours, theirs = ([name for name in names if name in array.dims] for array in (data, other))
+            if ours and theirs and ours != theirs:
+                raise SettingError(f"the {kind} must agree: the scores go by {ours[0]}, the baseline by {theirs[0]}")
+        other = _paired(data, other)
+    found = (data - other.reset_coords(drop=True)).transpose(..., data.dims[-1])
+    return found.rename(data.name).assign_attrs(kind=f"difference in {data.attrs.get('kind', '')}".strip())
+
+
+def summarise(data: "xarray.DataArray", interval: Interval) -> "xarray.Dataset":
+    import xarray
+
+    check_enough(interval, data.shape[-1], f"{data.dims[-1]}s")
+    missing = each_sample(lambda samples: np.isnan(samples).sum(1), data.values)
+    columns = zip(("estimate", "low", "high", "missing"), (*interval.of(data.values), missing), strict=True)
+    return xarray.Dataset({name: per_setting(data, numbers) for name, numbers in columns})
+
+
+def check_enough(interval: Interval, count: int, runs: str) -> None:
+    if count < interval.fewest:
+        raise SettingError(f"a {interval} needs at least {interval.fewest} {runs}, got {count}")
+
+
+def _paired(data: "xarray.DataArray", other: "xarray.DataArray") -> "xarray.DataArray":
+    """`other` in the order of `data`. Left to itself, xarray would drop whatever only one of them has."""
+    for dim in set(data.dims) & set(other.dims):
+        if unpaired := len(data.indexes[dim].symmetric_difference(other.indexes[dim])):
+            raise SettingError(f"{unpaired:,} value(s) of {dim} are on one side only: select the same ones in both")
+        if not data.indexes[dim].equals(other.indexes[dim]):
+            other = other.reindex({dim: data[dim].values})
+    return other
