@@ -6,6 +6,7 @@ from matplotlib.figure import Figure
 from numpy.testing import assert_allclose
 
 import torchtd as td
+from torchtd.plot.files import write_pictures
 
 
 @pytest.fixture
@@ -160,3 +161,11 @@ def test_labels_of_a_sweep_stay_text():
     ):
         ax.figure.draw_without_rendering()
         assert (labels(ax) if ax is lines else [text.get_text() for text in ax.get_xticklabels()]) == names
+
+
+def test_pictures_are_written_for_swept_environments(tmp_path):
+    envs = td.Sweep([td.envs.CliffWalking(), td.envs.Racetrack(observe="position")])
+    td.train(envs, td.QLearning(td.Sweep([0.1, 0.5])), steps=99, record="return", out=tmp_path / "run")
+    write_pictures(td.load(tmp_path / "run"), tmp_path)
+    expected = {"return", "policy", "against-env", "against-alpha", "against-env-and-alpha"}
+    assert {path.stem for path in tmp_path.glob("*.png")} == expected

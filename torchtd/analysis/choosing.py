@@ -9,7 +9,7 @@ import numpy as np
 
 from torchtd.analysis.estimates import check_enough
 from torchtd.analysis.intervals import STATISTICS, Interval, centre
-from torchtd.analysis.scores import Scores, by_run, merit, score, select, settings_of
+from torchtd.analysis.scores import Scores, by_run, merit, score, searches, select, settings_of
 from torchtd.errors import SettingError, warn
 from torchtd.result import Result
 from torchtd.settings import check_choice
@@ -110,15 +110,13 @@ def best(
         raise SettingError("there is no swept setting to choose among")
     fresh: Callable[[dict[Any, int]], tuple[xarray.DataArray, Result | None]]
     repeats, sound = data.dims[-1], np.isfinite(data.values).all(-1)
-    if isinstance(scores, Result) and scores.visits is None and not holdout:
+    if isinstance(scores, Result) and scores.options is not None and not holdout:
         unused, choosing = _fresh_seeds(data["seed"].values, seeds), data
         check_enough(interval, len(unused), "fresh seeds")
 
         def fresh(places: dict[Any, int]) -> tuple["xarray.DataArray", Result | None]:
-            from torchtd.training import train
-
-            where = {dim: data[dim].values[place].item() for dim, place in places.items()}
-            again = train(**scores.arguments(**where) | {"seeds": unused} | arguments)
+            where = {dim: data[dim].values.tolist()[place] for dim, place in places.items()}
+            again = _train_again(scores.arguments(**where) | {"seeds": unused} | arguments)
             return score(again, str(data.name), over), again
     else:
         if seeds is not None or arguments:
@@ -146,6 +144,16 @@ def best(
     raise SettingError("there is no best: every setting has a learner that diverged, got stuck or has no score")
 
 
+def _train_again(arguments: dict[str, Any]) -> Result:
+    from torchtd.training import train
+
+    try:
+        return train(**arguments)
+    except SettingError as error:
+        advice = "Pass best() the arguments that td.train lacks, or holdout=True"
+        raise SettingError(f"the best setting cannot be trained again: {error}. {advice}") from error
+
+
 def _fresh_seeds(used: np.ndarray, seeds: int | Iterable[int] | None) -> list[int]:
     wanted = seed_axis(max(len(used), FEWEST_FRESH) if seeds is None else seeds).values
     if not isinstance(seeds, Iterable):
@@ -156,12 +164,13 @@ def _fresh_seeds(used: np.ndarray, seeds: int | Iterable[int] | None) -> list[in
 
 
 def _edges(data: "xarray.DataArray", coordinates: dict[str, Any]) -> Iterator[tuple[str, str]]:
-    axes = settings_of(data)
+    axes, searched = settings_of(data), searches(data)
     for name, value in coordinates.items():
         tried = np.unique(data[name].values if data[name].dtype.kind in "iuf" else [])
-        numbering = name in data.dims and list(axes.values()).count(name) > 1  # of a random search's trials
-        if len(tried) > 1 and not numbering and value not in LIMITS.get(name, ()):
-            margin = 0 if name in data.dims else int(EDGE_SHARE * len(tried))
+        drawn = axes[name] in searched
+        free = name != axes[name] if drawn else name == axes[name]  # not a trial's number, nor tied to another setting
+        if free and len(tried) > 1 and value not in LIMITS.get(name, ()):
+            margin = int(EDGE_SHARE * len(tried)) if drawn else 0
             if value <= tried[margin]:
                 yield name, "lowest"
             elif value >= tried[-1 - margin]:

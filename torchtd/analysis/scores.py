@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 import numpy as np
 
 from torchtd.analysis.intervals import blocks, centre
+from torchtd.axes import Axis
 from torchtd.errors import SettingError
 from torchtd.result import Result
-from torchtd.settings import check_choice, check_kind
-from torchtd.sweep import _place as place_of
+from torchtd.settings import check_choice, check_kind, plain
 
 if TYPE_CHECKING:
     import pandas
@@ -125,9 +125,15 @@ def settings_of(data: "xarray.DataArray") -> dict[str, Hashable]:
     return {str(name): axis.dims[0] for name, axis in data.coords.items() if axis.ndim == 1 and name not in REPEATS}
 
 
+def searches(data: "xarray.DataArray") -> list[Hashable]:
+    """The axes that only number the trials of a random search."""
+    axes = list(settings_of(data).values())
+    return [dim for dim in data.dims if axes.count(dim) > 1 and data[dim].dtype.kind in "iu"]
+
+
 def select(data: "xarray.DataArray", coordinates: Mapping[str, Any]) -> "xarray.DataArray":
-    axes = settings_of(data)
-    for name in coordinates.keys() - axes.keys():
-        raise SettingError(f"{name} is not a swept setting of these scores, which have {', '.join(axes) or 'none'}")
-    places = {axes[name]: place_of(name, value, data[name].values.tolist()) for name, value in coordinates.items()}
+    for name in coordinates.keys() - set(data.dims[:-1]):
+        known = ", ".join(map(str, data.dims[:-1])) or "none"
+        raise SettingError(f"{name} is not a swept axis of these scores, which have {known}")
+    places = {name: Axis(name, data[name].values.tolist()).place(plain(value)) for name, value in coordinates.items()}
     return data.isel(places)

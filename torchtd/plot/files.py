@@ -7,7 +7,9 @@ from pathlib import Path
 from matplotlib.figure import Figure
 
 from torchtd import analysis
+from torchtd.analysis.scores import searches, settings_of
 from torchtd.envs import Racetrack
+from torchtd.features import Features
 from torchtd.plot import learning, racetrack, sweeps
 from torchtd.plot.style import label_of
 from torchtd.result import Result
@@ -21,20 +23,42 @@ def picture(path: Path, width: float = 7, height: float = 4.5) -> Iterator[Figur
 
 
 def write_pictures(result: Result, folder: Path) -> None:
-    """Each curve, the score against each swept setting, and on a racetrack the first sound learner's policy."""
+    """Each curve, the score against each swept setting and over a pair, and a learnt policy on a racetrack."""
     metrics = analysis.metrics(result)
     for metric in metrics:
         with picture(folder / f"{_file_name(metric)}.png") as figure:
             learning.curves(result, metric, ax=figure.add_subplot())
-    for dim in result.dims[:-1] if metrics else ():
-        with picture(folder / f"against-{_file_name(dim)}.png") as figure:
-            sweeps.error(result, dim, ax=figure.add_subplot())
-    env, sound = result.settings.env, (~result.summary_arrays["diverged"]).nonzero()[0]
-    if isinstance(env, Racetrack) and result.n_actions and result.stored_weights is not None and len(sound):
-        where = result.grid.coordinates(int(sound[0]))
-        with picture(folder / "policy.png", 5, 7) as figure:
-            ax = racetrack.policy(env, result.policy(**where), ax=figure.add_subplot())
-            ax.set_title(label_of(where), fontsize="small", parse_math=False)
+    if metrics:
+        _write_scores(result, folder)
+    _write_policy(result, folder)
+
+
+def _write_scores(result: Result, folder: Path) -> None:
+    scores = analysis.score(result)
+    swept = [name for name in settings_of(scores) if name not in searches(scores) and scores[name].size > 1]
+    for name in swept:
+        with picture(folder / f"against-{_file_name(name)}.png") as figure:
+            sweeps.error(scores, name, ax=figure.add_subplot())
+    if len(swept) == 2:
+        single = [dim for dim in scores.dims[:-1] if scores.sizes[dim] == 1]
+        with picture(folder / f"against-{'-and-'.join(map(_file_name, swept))}.png") as figure:
+            sweeps.heatmap(scores.squeeze(single, drop=True), *swept, ax=figure.add_subplot())
+
+
+def _write_policy(result: Result, folder: Path) -> None:
+    """That of the first learner that has one."""
+    for variant in result.variants:
+        env, features, learners = variant.settings.env, variant.settings.features, variant.grid.numbers
+        sound = learners[~result.summary_arrays["diverged"][learners]]
+        has_policy = variant.n_actions and variant.arrays and isinstance(features, Features) and len(sound)
+        if isinstance(env, Racetrack) and has_policy:
+            where = result.grid.coordinates(int(sound[0]))
+            one = result.sel(**where)
+            assert isinstance(one.settings.env, Racetrack)
+            with picture(folder / "policy.png", 5, 7) as figure:
+                ax = racetrack.policy(one.settings.env, one.policy(), ax=figure.add_subplot())
+                ax.set_title(label_of(where), fontsize="small", parse_math=False)
+            return
 
 
 def _file_name(name: str) -> str:

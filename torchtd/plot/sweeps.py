@@ -10,7 +10,7 @@ from matplotlib.axes import Axes
 
 from torchtd import analysis
 from torchtd.analysis.intervals import centre
-from torchtd.analysis.scores import ERRORS, Scores, by_run, settings_of
+from torchtd.analysis.scores import ERRORS, Scores, by_run, searches, settings_of
 from torchtd.errors import SettingError
 from torchtd.plot.lines import (
     OFF_SCALE,
@@ -70,7 +70,7 @@ def error(
     data = data.drop_vars([name for name in data.coords if name in tuned])
     numeric = data[x].dtype.kind in "iuf"
     data = data.sortby(x) if numeric else data
-    joined = numeric and list(settings_of(data).values()).count(along) == 1
+    joined = numeric and x == along and along not in searches(data)
     places = data[x].values if numeric else np.arange(data.sizes[along])
     band = band if joined or len(places) <= MOST_BARS else None
     interval, notes = band_for(data, math.prod(data.shape[:-2]), statistic, band, "bands" if joined else "bars")
