@@ -60,12 +60,22 @@ def test_ways_to_write_a_map(text):
     assert_array_equal(GridWorld(text).grid, [["S", ".", "#"], [".", "H", "G"]])
 
 
+def test_a_map_file_is_read_once(tmp_path):
+    path = tmp_path / "maze.csv"
+    path.write_bytes(b'\xef\xbb\xbfS;.;"#"\r\n;;\r\n.;H;G')
+    assert GridWorld(path) == GridWorld(str(path)) == GridWorld("S.#/.HG")
+    path.write_text("S.#\n\n.G\n")
+    with pytest.raises(td.SettingError, match=r"maze\.csv, line 3 has 2 cells"):
+        GridWorld(path)
+
+
 @pytest.mark.parametrize(
     ("fields", "cause"),
     [
         ({"map": ""}, "no start"),
-        ({"map": "S../.x."}, "row 2 of map has the unknown symbol 'X'"),
-        ({"map": "S../.G"}, "row 2 of map has 2 cells, but row 1 has 3"),
+        ({"map": "S../.x."}, "row 2 has the unknown symbol 'x'"),
+        ({"map": "S../.G"}, "row 2 has 2 cells, but the first row has 3"),
+        ({"map": "absent/maze.txt"}, "name a file that exists"),
         ({"map": 3}, "map must be text"),
         ({"wind": (1, 2)}, "each of the map's 4 columns"),
         ({"wind": (0, 0, 0.5, 0)}, "each of wind must be a whole number"),

@@ -9,11 +9,11 @@ from torch import Tensor
 
 from torchtd.envs.base import Environment, limit_field
 from torchtd.envs.finite import FiniteMDP, check_transitions
+from torchtd.envs.grid_map import read_map
 from torchtd.errors import SettingError
 from torchtd.noise import Noise
 from torchtd.settings import Setting, check_count, derived, setting, values_of
 
-SYMBOLS = {".": "open", "#": "wall", "S": "start", "G": "goal", "H": "hole", "C": "cliff"}
 OPEN, CLIFF, GOAL, HOLE = range(4)  # what a move lands on; the last two end the episode
 # As (down, right): up, right, down and left, the four diagonals from up and right onwards, and standing still.
 MOVES = np.array([(-1, 0), (0, 1), (1, 0), (0, -1), (-1, 1), (1, 1), (1, -1), (-1, -1), (0, 0)])
@@ -23,11 +23,12 @@ MOVES = np.array([(-1, 0), (0, 1), (1, 0), (0, -1), (-1, 1), (1, 1), (1, -1), (-
 class GridWorld(Environment):
     """A walk from S to G over a `map` of the symbols . (open), # (wall), S (start), G (goal), H (hole) and C (cliff).
 
-    Its rows are lines, or are parted by "/". The states are the open and start cells, in reading order. A goal or a
-    hole ends the episode, and a cliff leads back to a start. Actions 0 .. 3 are up, right, down and left.
+    It is a file, a list of rows, or text whose rows are lines or are parted by "/". The states are the open and start
+    cells, in reading order. A goal or a hole ends the episode, and a cliff leads back to a start. Actions 0 .. 3 are
+    up, right, down and left.
     """
 
-    map: str = dataclasses.field(default="S.../.#.H/...G", metadata={"help": "rows of .#SGHC, parted by /"})
+    map: str = dataclasses.field(default="S.../.#.H/...G", metadata={"help": "a file, or rows of .#SGHC parted by /"})
     _: dataclasses.KW_ONLY
     wind: tuple[int, ...] = dataclasses.field(default=(), metadata={"help": "cells blown upwards from each column"})
     moves: int = dataclasses.field(default=4, metadata={"help": "4, 8 with diagonals, or 9 with standing still too"})
@@ -46,7 +47,8 @@ class GridWorld(Environment):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        grid = _read(self.map)
+        rows = read_map(self.map)
+        grid = np.array(rows).view("U1").reshape(len(rows), -1)
         wind = _wind(self.wind, *grid.shape)
         if self.moves not in (4, 8, 9):
             raise SettingError(f"moves must be 4, 8 or 9, got {self.moves!r}")
@@ -56,7 +58,7 @@ class GridWorld(Environment):
         )
         check_transitions(f"a map of {len(cells):,} open cells", len(cells) * moves * 3 ** len(mishaps))
         vars(self).update(
-            map=self.map if isinstance(self.map, str) else "/".join(self.map),
+            map="/".join(rows),  # so that a saved run does not depend on a file
             wind=wind,
             moves=moves,
             n_observations=len(cells),
@@ -158,23 +160,6 @@ class DynaMaze(GridWorld):
     step_reward: Setting = _default("step_reward", 0.0)
     goal_reward: Setting = _default("goal_reward", 1.0)
     gamma: Setting = _default("gamma", 0.95)
-
-
-def _read(text: Any) -> np.ndarray:
-    if isinstance(text, list | tuple) and all(isinstance(row, str) for row in text):
-        text = "/".join(text)
-    if not isinstance(text, str):
-        raise SettingError(f"map must be text such as 'S../.#G', or a list of its rows; got {text!r}")
-    rows = [row for line in text.replace("/", "\n").splitlines() if (row := "".join(line.upper().split()))]
-    for number, row in enumerate(rows, 1):
-        for symbol in sorted(set(row) - SYMBOLS.keys())[:1]:
-            known = ", ".join(f"{key} ({meaning})" for key, meaning in SYMBOLS.items())
-            raise SettingError(f"row {number} of map has the unknown symbol {symbol!r}: draw it with {known}")
-        if len(row) != len(rows[0]):
-            raise SettingError(f"row {number} of map has {len(row)} cells, but row 1 has {len(rows[0])}")
-    if not any("S" in row for row in rows):
-        raise SettingError("map has no start: mark one or more cells with S")
-    return np.array(rows).view("U1").reshape(len(rows), -1)
 
 
 def _wind(wind: Any, height: int, width: int) -> tuple[int, ...]:
