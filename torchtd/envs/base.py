@@ -20,26 +20,26 @@ EnvState = Any  # a tensor, or a tuple of tensors, with one row an environment
 MAX_STEPS = 2**42
 
 
+class _Defaults:
+    """Kept out of the dataclass, so that each subclass chooses which of them are fields."""
+
+    n_observations: Any = None
+    n_actions: Any = 0
+    gamma: Any = 1.0
+    max_episode_steps: Any = None
+    bounds: Any = None
+    unbounded: Any = ()
+    available: Any = None
+
+
 @dataclasses.dataclass(frozen=True)
-class Environment(Component):
+class Environment(Component, _Defaults):
     """A task as pure, branch-free functions of a batch of states. All its randomness comes from `noise`.
 
     A subclass gives `n_observations`, or for real observations [env, d] their `bounds`: (lows, highs), which those
     listed by place in `unbounded` may leave. It may give `n_actions` (0), `gamma` (1), `max_episode_steps` (None) and
     `available`, a bool tensor [observation, action] (None is all). Each is a field, a class attribute or a property.
     """
-
-    if TYPE_CHECKING:
-        n_observations: Any = dataclasses.field(init=False)
-        n_actions: Any = dataclasses.field(init=False)
-        gamma: Any = dataclasses.field(init=False)
-        max_episode_steps: Any = dataclasses.field(init=False)
-        bounds: Any = dataclasses.field(init=False)
-        unbounded: Any = dataclasses.field(init=False)
-        available: Any = dataclasses.field(init=False)
-    else:
-        n_observations, n_actions, gamma, max_episode_steps = None, 0, 1.0, None
-        bounds, unbounded, available = None, (), None
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
