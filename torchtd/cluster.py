@@ -9,8 +9,8 @@ import threading
 import time
 import uuid
 import warnings
-from collections.abc import Callable, Iterable
-from typing import Any
+from collections.abc import Callable, Generator, Iterable
+from typing import Any, NamedTuple
 
 import distributed
 import torch
@@ -18,7 +18,7 @@ from distributed.protocol import pickle  # it can send classes that exist in a s
 
 from torchtd.devices import check_device, plain_tensors
 from torchtd.engines.base import REPORT_EVERY
-from torchtd.errors import TorchTDWarning, warn
+from torchtd.errors import forwarded, warn
 from torchtd.gathering import CPU, Arrays, Part
 from torchtd.planning import SLICE_BYTES, USABLE, Plan, busy_size
 from torchtd.state import free_bytes
@@ -31,64 +31,62 @@ ASK_EVERY = 1.0  # seconds, whether the run has been given up
 _one_shard = threading.Lock()  # a shard uses all its worker's threads
 
 
-class Cluster:
-    def __init__(self, client: Any, plan: Plan, tick: Callable[[], None]) -> None:
-        """Wait for a first worker, and size the plan's parts for those that are there."""
-        self._client, self._plan, self._tick = client, plan, tick
-        while not (workers := client.nthreads()):
-            tick()
-            time.sleep(REPORT_EVERY)
-        devices = client.run(_measure, plan.options.device).values()
-        on_cpu, room = all(is_cpu for is_cpu, _ in devices), USABLE * min(free for _, free in devices)
-        even = math.ceil(plan.grid.size / len(workers))
-        for number, trainer in enumerate(plan.trainers):
-            busy, fitting = busy_size(trainer, max(workers.values())), min(room, SLICE_BYTES) if on_cpu else room
-            size = (
-                max(min(even // SHARDS_A_WORKER, fitting // trainer.batch_bytes) // busy, 1) * busy if on_cpu else even
-            )
-            plan.sizes[number] = int(max(min(size, even, room // trainer.batch_bytes), 1))
-
-    def run(self, parts: Iterable[Part], origin: Callable[[Part], Arrays], add: Callable[[Part, Arrays], None]) -> None:
-        """The scheduler runs a lost worker's shards again elsewhere."""
-        client, name = self._client, f"torchtd-{uuid.uuid4().hex}"
-        given_up, waiting = distributed.Event(name, client), iter(parts)
-        running: dict[Any, Part] = {}
-
-        @functools.cache
-        def recipe(variant: int) -> Any:  # a task rather than scattered data, which would be lost with its worker
-            return client.submit(bytes, pickle.dumps(self._plan.trainers[variant]), key=f"{name}-{variant}")
-
-        try:
-            while True:
-                with warnings.catch_warnings():
-                    warnings.filterwarnings("ignore", "Sending large graph")
-                    for part in itertools.islice(
-                        waiting, max(AT_ONCE * sum(client.nthreads().values()) - len(running), 0) or not running
-                    ):
-                        shard = _Shard(name, part, self._plan.options.device, origin(part))
-                        running[client.submit(_run_shard, recipe(part.variant), shard, pure=False)] = part
-                if not running:
-                    return
-                with contextlib.suppress(TimeoutError):
-                    distributed.wait(list(running), REPORT_EVERY, "FIRST_COMPLETED")
-                for future in [future for future in running if future.done()]:
-                    outcome, notes = future.result()
-                    add(running.pop(future), {key: torch.from_numpy(array.copy()) for key, array in outcome.items()})
-                    for note in notes:
-                        warn(note)
-                self._tick()
-        finally:
-            if running:
-                client.cancel(list(running))
-                given_up.set()
-
-
-@dataclasses.dataclass
-class _Shard:
+class Shard(NamedTuple):
     run: str
     part: Part
     device: str
     origin: Arrays
+
+
+def size_shards(client: Any, plan: Plan, tick: Callable[[], None]) -> None:
+    """Wait for a first worker, and size the plan's parts for those that are there."""
+    while not (workers := client.nthreads()):
+        tick()
+        time.sleep(REPORT_EVERY)
+    on_cpu, free = zip(*client.run(_measure, plan.options.device).values(), strict=True)
+    room, share = USABLE * min(free), math.ceil(plan.grid.size / len(workers))
+    for number, trainer in enumerate(plan.trainers):
+        size = min(share, room // trainer.batch_bytes)  # a GPU is fastest with all that it can hold
+        if all(on_cpu):
+            busy = busy_size(trainer, max(workers.values()))
+            size = min(size, max(min(share // SHARDS_A_WORKER, SLICE_BYTES // trainer.batch_bytes) // busy, 1) * busy)
+        plan.sizes[number] = max(int(size), 1)
+
+
+def run_shards(
+    client: Any, plan: Plan, parts: Iterable[Part], origin: Callable[[Part], Arrays], tick: Callable[[], None]
+) -> Generator[tuple[Part, Arrays], None, None]:
+    """Each part with its outcome, as it arrives. The scheduler runs a lost worker's shards again elsewhere."""
+    name, waiting = f"torchtd-{uuid.uuid4().hex}", iter(parts)
+    running: dict[Any, Part] = {}
+
+    @functools.lru_cache(maxsize=1)
+    def recipe(variant: int) -> Any:  # a task, since scattered data would be lost with its worker
+        return client.submit(bytes, pickle.dumps(plan.trainers[variant]), key=f"{name}-{variant}")
+
+    def hand_out() -> bool:
+        places = max(AT_ONCE * sum(client.nthreads().values()), 1) - len(running)
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Sending large graph")
+            for part in itertools.islice(waiting, max(places, 0)):
+                shard = functools.partial(_run_shard, Shard(name, part, plan.options.device, origin(part)))
+                running[client.submit(shard, recipe(part.variant), key=f"{name}-{'-'.join(map(str, part))}")] = part
+        return bool(running)
+
+    try:
+        while hand_out():
+            with contextlib.suppress(TimeoutError):
+                distributed.wait(list(running), REPORT_EVERY, "FIRST_COMPLETED")
+            for future in [future for future in running if future.done()]:
+                outcome, notes = future.result()
+                yield running.pop(future), {key: torch.tensor(array) for key, array in outcome.items()}
+                for note in notes:
+                    warn(note)
+            tick()
+    finally:
+        if running and client.status == "running":
+            client.cancel(list(running))
+            distributed.Event(name, client).set()  # for those that have begun
 
 
 def _device(name: str) -> torch.device:
@@ -117,7 +115,7 @@ def _trainer(recipe: bytes, device: torch.device) -> Trainer:
 
 
 @plain_tensors
-def _run_shard(recipe: bytes, shard: _Shard) -> tuple[dict[str, Any], list[str]]:
+def _run_shard(shard: Shard, recipe: bytes) -> tuple[dict[str, Any], list[str]]:
     given_up, asked = distributed.Event(shard.run), time.monotonic()
 
     def report() -> None:
@@ -127,9 +125,9 @@ def _run_shard(recipe: bytes, shard: _Shard) -> tuple[dict[str, Any], list[str]]
             if given_up.is_set():
                 raise RuntimeError("the run was given up")
 
-    with _one_shard, warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always", TorchTDWarning)
-        threads = torch.get_num_threads()
+    notes: list[str] = []
+    with _one_shard:
+        threads, collecting = torch.get_num_threads(), forwarded.set(notes)
         torch.set_num_threads(distributed.get_worker().state.nthreads)
         try:
             trainer = _trainer(recipe, _device(shard.device))
@@ -138,5 +136,5 @@ def _run_shard(recipe: bytes, shard: _Shard) -> tuple[dict[str, Any], list[str]]
             outcome = trainer.finish(batch, trainer.job.bins)
         finally:
             torch.set_num_threads(threads)
-    notes = [str(note.message) for note in caught if note.category is TorchTDWarning]
+            forwarded.reset(collecting)
     return {name: array.cpu().numpy() for name, array in outcome.items()}, notes

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from torchtd import envs, features, policies, rules, schedules
 from torchtd.errors import SettingError, warn
-from torchtd.settings import Component, Sweep, given_fields, plain, same
+from torchtd.settings import Component, Sweep, changed, given_fields, plain, same
 from torchtd.starting import Start
 
 BUILT_IN: dict[str, type] = {
@@ -131,7 +131,7 @@ class Rebuilder:
             case {"array": key}:
                 return self.tensors[key].numpy()
             case {"sweep": values, "labels": labels, "along": along}:
-                return Sweep(dict(zip(self(labels), self(values), strict=True)) if labels else self(values), along)
+                return changed(Sweep(self(values), along), {"labels": self(labels)})
             case {"range": numbers}:
                 return range(*numbers)
             case {"dict": items}:

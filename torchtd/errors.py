@@ -4,6 +4,10 @@ import itertools
 import sys
 import traceback
 import warnings
+from contextvars import ContextVar
+
+# A cluster's worker collects its warnings here, for the client to give.
+forwarded: ContextVar[list[str] | None] = ContextVar("forwarded", default=None)
 
 
 class TorchTDError(Exception):
@@ -44,6 +48,9 @@ class TorchTDWarning(UserWarning):
 
 def warn(message: str) -> None:
     """Warn at the line of the user's own code."""
+    if (notes := forwarded.get()) is not None:
+        notes.append(message)
+        return
     modules = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(sys._getframe()))
     ours = list(itertools.takewhile(lambda module: module.startswith(("torchtd.", "torch.")), modules))
     warnings.warn(message, TorchTDWarning, stacklevel=1 + len(ours))

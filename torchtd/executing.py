@@ -1,8 +1,10 @@
 """Carries out a plan part by part, with its callback and its checkpoints."""
 
+import contextlib
 import dataclasses
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -49,10 +51,7 @@ class _Execution:
 
         with progress_bar(plan.grid.size * each, options.unit, oversight.progress, used) as self._move_bar:
             if oversight.client is not None:
-                from torchtd.cluster import Cluster  # dask is loaded only here
-
-                cluster = Cluster(oversight.client, plan, self._tick)
-                cluster.run(self._parts(), self._origin, self._arrived)
+                self._run_on(oversight.client)
             elif oversight.callback and not self._learners_done:
                 self._run_together(self._parts(), oversight.callback)
             else:
@@ -72,6 +71,16 @@ class _Execution:
             return self._earlier.rows(part)
         trainer, start = self._plan.trainers[part.variant], self._plan.options.start
         return start.rows(trainer.job.grid.part(part.learners), trainer.shapes) if start else {}
+
+    def _run_on(self, client: Any) -> None:
+        from torchtd import cluster  # dask is loaded only here
+
+        cluster.size_shards(client, self._plan, self._tick)
+        arriving = cluster.run_shards(client, self._plan, self._parts(), self._origin, self._tick)
+        with contextlib.closing(arriving):
+            for part, outcome in arriving:
+                self._add(part, outcome)
+                self._save()
 
     def _run_together(self, parts: Sequence[Part], callback: Callable[[Result], object] | None) -> None:
         trainers = self._plan.trainers
@@ -110,10 +119,6 @@ class _Execution:
         self.gathered.add(part, outcome)
         self._unsaved.append(part)
         self._learners_done += len(part.learners)
-
-    def _arrived(self, part: Part, outcome: Arrays) -> None:
-        self._add(part, outcome)
-        self._save()
 
     def _tick(self) -> None:
         self._move_bar()

@@ -39,7 +39,9 @@ class Earlier:
         for name, old in self.result.curve_arrays.items():
             new = later[f"curves/{name}"].numpy()
             if name in MEANS:
-                totals = (np.where(n > 0, mean * n, 0) for mean, n in zip((old, new), counts, strict=True))
+                totals = (
+                    np.where(n > 0, mean.astype(np.float64) * n, 0) for mean, n in zip((old, new), counts, strict=True)
+                )
                 with np.errstate(invalid="ignore"):
                     new[:, places] = summed(*totals) / episodes
             elif name == "episodes":

@@ -1,7 +1,9 @@
 """Checks a training run before any work, and cuts it into parts that fit in memory."""
 
 import math
+import os
 from collections.abc import Collection, Iterator
+from typing import Any
 
 import torch
 
@@ -16,7 +18,7 @@ from torchtd.metrics import parse_record
 from torchtd.options import Options, Oversight
 from torchtd.policies import as_policy
 from torchtd.rules import Rule
-from torchtd.settings import Sweep, changed, check_kind, is_deferred, same, values_of
+from torchtd.settings import Path, Sweep, changed, check_kind, is_deferred, narrowed, same, sweeps_in, values_of
 from torchtd.state import free_bytes, readable
 from torchtd.sweep import Grid
 from torchtd.trainer import SUMMARY_BYTES, Trainer
@@ -36,7 +38,7 @@ class Plan:
         metrics, probes = parse_record(options.record, grid)
         self.jobs = [self._job(*variant, metrics) for variant in grid.variants(settings)]
         self.trainers = [Trainer(job, options, probes, saved and options.can_extend) for job in self.jobs]
-        self.settings = self._with_defaults(settings)
+        self.settings = self._with_contents(self._with_defaults(settings))
         weights = options.keep_values * sum(trainer.weight_bytes * trainer.job.grid.size for trainer in self.trainers)
         self.home = self._device if weights <= USABLE * free_bytes(self._device) else CPU  # of the result's weights
         kept = sum(trainer.kept_bytes * trainer.job.grid.size for trainer in self.trainers)
@@ -96,6 +98,20 @@ class Plan:
         ]
         return changed(settings, {name: left_out[name] for name in common})
 
+    def _with_contents(self, settings: Settings) -> Settings:
+        """A class may keep a file's contents in place of its path. Let a sweep of such paths do so too."""
+        given, replaced = {path: sweep for path, sweep, _ in sweeps_in(settings)}, {}
+        for number, axis in enumerate(self.grid.axes):
+            for sweep in (sweep for sweep in axis.sweeps if sweep.splits):
+                held = {sweep.values[job.grid.places(number, 0)]: _at(job.settings, sweep.path) for job in self.jobs}
+                values = tuple(
+                    held[label] if isinstance(value, str | os.PathLike) and isinstance(held[label], str) else value
+                    for label, value in zip(sweep.values, given[sweep.path].values, strict=True)
+                )
+                if not same(values, given[sweep.path].values):
+                    replaced[sweep.path] = changed(given[sweep.path], {"values": values, "labels": tuple(sweep.values)})
+        return narrowed(settings, replaced)
+
     def _working_bytes(self, trainer: Trainer) -> int:
         """What a whole variant needs as one batch. The result then takes over its weights where they lie."""
         shared = trainer.weight_bytes * (self.options.keep_values and self.home == self._device)
@@ -121,6 +137,10 @@ class Plan:
                 f"has {readable(free)} free: pass {advice} fewer seeds, swept values or bins"
             )
         return free - needed
+
+
+def _at(value: Any, path: Path) -> Any:
+    return _at(getattr(value, str(path[0]), None), path[1:]) if path else value
 
 
 def busy_size(trainer: Trainer, threads: int) -> int:

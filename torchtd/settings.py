@@ -53,9 +53,8 @@ class Sweep:
         return hash(self.values)
 
     def subset(self, places: Sequence[int]) -> "Sweep":
-        values = [self.values[place] for place in places]
-        labels = self.labels and [self.labels[place] for place in places]
-        return Sweep(dict(zip(labels, values, strict=True)) if labels else values, self.along)
+        values, labels = (listed and tuple(listed[place] for place in places) for listed in (self.values, self.labels))
+        return changed(Sweep(values or (), self.along), {"labels": labels})
 
 
 def plain(value: Any) -> Any:
@@ -213,15 +212,15 @@ def is_deferred(component: Component) -> bool:
     return any(splits for _, _, splits in sweeps_in(component))
 
 
-def narrowed(value: Any, places: Mapping[Path, int | Sequence[int]], path: Path = ()) -> Any:
-    """`value` with the sweep at each of these paths cut down to one of its values, or to a list of them."""
+def narrowed(value: Any, places: Mapping[Path, int | Sequence[int] | Sweep], path: Path = ()) -> Any:
+    """`value` with the sweep at each of these paths cut down to one of its values or a list of them, or replaced."""
     if not any(swept[: len(path)] == path for swept in places):
         return value
     if isinstance(value, Sweep):
         chosen = places.get(path, range(len(value.values)))
-        if not isinstance(chosen, Sequence):
+        if not isinstance(chosen, Sequence | Sweep):
             return narrowed(value.values[chosen], places, path)
-        sweep = value.subset(chosen)
+        sweep = chosen if isinstance(chosen, Sweep) else value.subset(chosen)
         return changed(sweep, {"values": tuple(narrowed(option, places, path) for option in sweep.values)})
     if isinstance(value, Component):
         fields = {f.name: narrowed(getattr(value, f.name), places, (*path, f.name)) for f in given_fields(value)}
