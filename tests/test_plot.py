@@ -118,7 +118,7 @@ def test_too_few_seeds_for_a_band_is_said(ax):
     [
         ([0.01, 0.05, 0.1, 0.5], "log"),
         ([1, 2, 4, 8], "log"),
-        ([0.1, 0.2, 0.3, 0.4], "linear"),
+        ([0.1, 0.3, 0.5, 0.9], "linear"),
         ([0, 0.01, 0.1, 1], "linear"),
     ],
 )
@@ -148,6 +148,13 @@ def test_a_random_search_is_drawn_as_points(ax):
     assert_allclose(line.get_xydata(), [[0.1, 1], [0.1, 4], [0.2, 2], [0.2, 5], [0.3, 3], [0.3, 6]])
     points = td.plot.heatmap(scores, ax=Figure().add_subplot()).collections[0]
     assert_allclose(points.get_offsets() @ [10, 3], points.get_array())
+
+
+@pytest.mark.parametrize("shape", [(2, 2), (3, 7), (1, 9), (5, 6)])
+def test_no_two_sets_of_points_look_alike(ax, shape):
+    scores = xarray.DataArray(np.ones((*shape, 2)), {"a": range(shape[0]), "b": range(shape[1]), "rule": ["x", "y"]})
+    looks = {(line.get_color(), line.get_marker()) for line in td.plot.error(scores, "rule", ax=ax).lines}
+    assert len(looks) == shape[0] * shape[1]
 
 
 def test_labels_of_a_sweep_stay_text():

@@ -100,6 +100,21 @@ def test_a_random_search_over_rules():
     assert set(table(result).columns[:4]) == set(choice.coordinates)
 
 
+def test_the_edge_of_a_random_search_is_its_outer_trials():
+    scores = grid(np.abs(np.arange(40) - 38), trial=range(40))
+    scores = scores.assign_coords(alpha=("trial", np.linspace(1, 0.1, 40)), beta=("trial", np.roll(range(40), 20)))
+    with pytest.warns(td.TorchTDWarning, match="alpha"):
+        assert best(scores).edges == {"alpha": "lowest"}
+
+
+def test_a_loaded_result_takes_the_functions_that_it_lost(tmp_path):
+    record = {"off": lambda values: (values[:, 2] - 0.5).abs()}
+    result = td.train(WALK, td.TD(td.Sweep([0, 0.1, 1])), seeds=5, episodes=90, record=record, out=tmp_path / "run")
+    with pytest.raises(td.SettingError, match=r"holdout=True .* record="):
+        best(td.load(tmp_path / "run"), better="lower")
+    assert best(td.load(tmp_path / "run"), better="lower", record=record).low == best(result, better="lower").low
+
+
 def test_recorded_datasets_are_held_out():
     rewards = np.random.default_rng(0).normal(1, 1, (10, 30))
     rows = [(f"set {d}", e, 0, rewards[d, e]) for d, e in np.ndindex(rewards.shape)]

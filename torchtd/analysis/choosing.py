@@ -150,8 +150,7 @@ def _train_again(arguments: dict[str, Any]) -> Result:
     try:
         return train(**arguments)
     except SettingError as error:
-        advice = "Pass best() the arguments that td.train lacks, or holdout=True"
-        raise SettingError(f"the best setting cannot be trained again: {error}. {advice}") from error
+        raise SettingError(f"best() cannot train the winner again, though holdout=True would work: {error}") from error
 
 
 def _fresh_seeds(used: np.ndarray, seeds: int | Iterable[int] | None) -> list[int]:

@@ -9,8 +9,19 @@ from torchtd import analysis
 from torchtd.analysis.intervals import centre
 from torchtd.analysis.scores import Scores, by_run
 from torchtd.errors import SettingError
-from torchtd.plot.lines import OFF_SCALE, band_for, frame, isolated, lines_of, named, score_name, shade, usual_top
-from torchtd.plot.style import COLUMN, axes_or_new, finish
+from torchtd.plot.lines import (
+    OFF_SCALE,
+    axes_for,
+    band_for,
+    frame,
+    isolated,
+    lines_of,
+    named,
+    score_name,
+    shade,
+    usual_top,
+)
+from torchtd.plot.style import finish
 from torchtd.result import Result
 
 
@@ -39,10 +50,12 @@ def curves(
     if unit is None:
         raise SettingError("these scores have no step or episode axis: over=None keeps it")
     data = data.transpose(..., unit, data.dims[-1])
-    interval, notes = band_for(data, math.prod(data.shape[:-2]), statistic, band)
+    count = math.prod(data.shape[:-2])
+    interval, notes = band_for(data, count, statistic, band)
     kinds = ("diverged", "stuck") if isinstance(result, Result) else ()
     failures = {kind: result.summary[kind].values.sum(-1) for kind in kinds}
-    ax, x, runs = axes_or_new(ax, COLUMN), data[unit].values, data.shape[-1]
+    ax, x, runs = axes_for(ax, count), data[unit].values, data.shape[-1]
+    ax.update_datalim([(x[0], 0), (x[-1], 0)], updatey=False)  # the whole budget, though every line may stop short
     lines = lines_of(ax, data, data.dims[:-2])
     samples = [data.values[line.place] for line in lines]
     found = [interval.of(points) if interval else centre(points, statistic)[None] for points in samples]
@@ -63,7 +76,7 @@ def curves(
         if np.isnan(middle).any():
             present = np.isfinite(of_present)
             ax.plot(x[present], of_present[present], ":", color=look["color"])
-            notes.append("dotted: some learners have no number")
+            notes.append("dotted, with no band: some learners have no number")
     counts = [f"{total.sum():,} of {total.size * runs:,} {kind}" for kind, total in failures.items() if total.any()]
     finish(ax, unit, score_name(data), *notes, "; ".join([*counts, *([OFF_SCALE] if beyond.any() else [])]))
     return ax

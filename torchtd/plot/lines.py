@@ -11,7 +11,7 @@ from matplotlib.lines import Line2D
 
 from torchtd.analysis.intervals import STATISTICS, Interval
 from torchtd.analysis.scores import ERRORS, settings_of
-from torchtd.plot.style import colours, label_of, name_of, spread
+from torchtd.plot.style import COLUMN, PAGE, axes_or_new, colours, label_of, name_of, spread
 from torchtd.settings import check_choice
 
 LINE_LIMIT = 100
@@ -29,8 +29,12 @@ class Line(NamedTuple):
     look: dict[str, Any]
 
 
+def axes_for(ax: Axes | None, lines: int) -> Axes:
+    return axes_or_new(ax, COLUMN if lines <= BAND_LIMIT else PAGE)
+
+
 def lines_of(ax: Axes, data: xarray.DataArray, dims: Sequence[Hashable]) -> list[Line]:
-    """One for each combination of `dims`, or for 100 of them. Of two axes, the shorter picks the dashes if it can."""
+    """One for each combination of `dims`, or for 100 of them. Of two axes, the shorter picks dashes and markers."""
     shape = [data.sizes[dim] for dim in dims]
     numbers = spread(math.prod(shape), LINE_LIMIT)
     places = [tuple(map(int, np.unravel_index(number, shape))) for number in numbers]
@@ -46,8 +50,9 @@ def lines_of(ax: Axes, data: xarray.DataArray, dims: Sequence[Hashable]) -> list
     lines = []
     for place, hue in zip(places, map(hues.index, keys), strict=True):
         label = label_of({name: column[place[dims.index(axes[name])]] for name, column in values.items()})
-        look = {"color": palette[hue], "linestyle": DASHES[0 if dashed is None else place[dashed]]}
-        lines.append(Line(place, label, look | {"marker": MARKERS[(earlier + hue) % len(MARKERS)]}))
+        dash, marker = (0, earlier + hue) if dashed is None else (place[dashed], place[dashed])
+        look = {"color": palette[hue], "linestyle": DASHES[dash], "marker": MARKERS[marker % len(MARKERS)]}
+        lines.append(Line(place, label, look))
     return lines
 
 
@@ -102,14 +107,14 @@ def frame(ax: Axes, data: xarray.DataArray, rows: np.ndarray, ylim: tuple[float,
     """Set the y range for the lines `rows` and those of earlier calls. Returns the points that it leaves out."""
     if is_difference(data):
         ax.axhline(0, color="0.4", linewidth=0.8, zorder=1)
-    if ylim is None and (top := usual_top(data, rows)) is not None:
+    if ylim is None and ax.get_autoscaley_on() and (top := usual_top(data, rows)) is not None:
         values = np.concatenate([rows.ravel(), *(np.asarray(line.get_ydata(), float) for line in _drawn(ax))])
         bottom = values[np.abs(values) <= top].min()
         ylim = bottom - 0.06 * (top - bottom), top
-    if ylim is None:
-        return np.zeros(rows.shape, bool)
-    ax.set_ylim(*ylim)
-    return (rows < min(ylim)) | (rows > max(ylim))
+    if ylim is not None:
+        ax.set_ylim(*ylim)
+    low, high = (-np.inf, np.inf) if ax.get_autoscaley_on() else ax.get_ybound()
+    return (rows < low) | (rows > high)
 
 
 def shade(ax: Axes, x: np.ndarray, bounds: np.ndarray, hidden: np.ndarray, colour: Any) -> None:

@@ -1,6 +1,7 @@
 """What the pictures have in common."""
 
 import itertools
+import textwrap
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -16,8 +17,11 @@ NAMES |= {"rms": "RMS error", "ve": "value error", "pbe": "projected Bellman err
 NAMES |= {"length": "episode length", "greedy_return": "greedy return"}
 PALETTE = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")  # Okabe and Ito's, less yellow
 COLUMN = (4.8, 3.4)  # inches. Shrunk to a journal's column, the text is 7 points high
+PAGE = (7, 4.5)
 LEGEND_LIMIT = 15
-LEGEND_INSIDE = 4
+LEGEND_INSIDE = 3
+LEGEND_WIDTH = 40  # letters
+BESIDE = {"loc": "upper left", "bbox_to_anchor": (1, 1), "borderaxespad": 0.2}
 
 
 def new_figure(size: tuple[float, float]) -> Figure:
@@ -26,7 +30,7 @@ def new_figure(size: tuple[float, float]) -> Figure:
     return pyplot.figure(figsize=size, layout="constrained")
 
 
-def axes_or_new(ax: Axes | None, size: tuple[float, float] = (7, 4.5)) -> Axes:
+def axes_or_new(ax: Axes | None, size: tuple[float, float] = PAGE) -> Axes:
     return new_figure(size).add_subplot() if ax is None else ax
 
 
@@ -55,7 +59,8 @@ def colours(count: int, *, ordered: bool = False, first: int = 0) -> Sequence[An
 
 def legend(ax: Axes, handles: Sequence[Artist], **where: Any) -> None:
     """Labels are shown as they are written, never as mathematics."""
-    for text in ax.legend(handles, [str(handle.get_label()) for handle in handles], frameon=False, **where).get_texts():
+    labels = [textwrap.fill(str(handle.get_label()), LEGEND_WIDTH) for handle in handles]
+    for text in ax.legend(handles, labels, **{"frameon": False} | where).get_texts():
         text.set_parse_math(False)
 
 
@@ -65,7 +70,7 @@ def is_geometric(values: np.ndarray) -> bool:
     if len(values) < 3 or values[0] <= 0 or values[-1] < 4 * values[0]:
         return False
     linear, logarithmic = (np.diff(spaced).max() / np.ptp(spaced) for spaced in (values, np.log(values)))
-    return bool(logarithmic < linear)
+    return bool(logarithmic < 0.8 * linear)
 
 
 def scale_for(axis: Axis, values: np.ndarray) -> None:
@@ -74,7 +79,7 @@ def scale_for(axis: Axis, values: np.ndarray) -> None:
     if is_geometric(tried):
         axis.axes.set(**{f"{axis.axis_name}scale": "log"})  # type: ignore[attr-defined]
         decades = np.log10(tried[-1] / tried[0])
-        sparse = ticker.LogLocator(subs=(1, 2, 5) if decades < 2.5 else (1,))
+        sparse = ticker.LogLocator(subs=(1, 2, 5) if decades < 1.5 else (1, 3) if decades < 3 else (1,))
         axis.set_major_locator(ticker.FixedLocator(tried.tolist()) if len(tried) <= 7 else sparse)
         axis.set_major_formatter(ticker.StrMethodFormatter("{x:.4g}"))
         axis.set_minor_locator(ticker.NullLocator())
@@ -84,9 +89,8 @@ def scale_for(axis: Axis, values: np.ndarray) -> None:
 
 def name_ticks(axis: Axis, values: Sequence[Any], most: int = 12) -> None:
     """Label the places 0, 1, ... with `values`, or with some of them."""
-    step = next(
-        unit * 10**power for power in itertools.count() for unit in (1, 2, 5) if unit * 10**power * most >= len(values)
-    )
+    steps = (unit * 10**power for power in itertools.count() for unit in (1, 2, 5))
+    step = next(step for step in steps if step * most >= len(values))
     texts = [text_of(value) for value in values[::step]]
     crowded = axis is axis.axes.xaxis and len(texts) * max(map(len, texts)) > 40
     slant: dict[str, Any] = {"rotation": 35, "ha": "right", "rotation_mode": "anchor"} if crowded else {}
@@ -121,7 +125,7 @@ def finish(ax: Axes, x: Any, y: Any, *notes: str) -> None:
     named = [line for line in ax.lines if line.get_gid() == "named"]
     if named:
         beside = len(named) > LEGEND_INSIDE and ax.figure.figure.get_layout_engine() is not None
-        where = {"loc": "upper left", "bbox_to_anchor": (1, 1), "borderaxespad": 0.2} if beside else {"loc": "best"}
+        where = BESIDE if beside else {"loc": "best", "frameon": True, "edgecolor": "0.9"}
         legend(ax, [named[place] for place in spread(len(named), LEGEND_LIMIT)], fontsize="small", **where)
 
 

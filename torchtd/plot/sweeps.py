@@ -14,6 +14,7 @@ from torchtd.analysis.scores import ERRORS, Scores, by_run, searches, settings_o
 from torchtd.errors import SettingError
 from torchtd.plot.lines import (
     OFF_SCALE,
+    axes_for,
     band_for,
     frame,
     is_difference,
@@ -73,8 +74,9 @@ def error(
     joined = numeric and x == along and along not in searches(data)
     places = data[x].values if numeric else np.arange(data.sizes[along])
     band = band if joined or len(places) <= MOST_BARS else None
-    interval, notes = band_for(data, math.prod(data.shape[:-2]), statistic, band, "bands" if joined else "bars")
-    ax = axes_or_new(ax, COLUMN)
+    count = math.prod(data.shape[:-2])
+    interval, notes = band_for(data, count, statistic, band, "bands" if joined else "bars")
+    ax = axes_for(ax, count)
     lines = lines_of(ax, data, kept)
     rows = np.array([centre(data.values[line.place], statistic) for line in lines])
     beyond, dense = frame(ax, data, rows, ylim), joined and len(places) > MOST_MARKED
@@ -126,7 +128,8 @@ def heatmap(
         raise SettingError(f"x and y must be two settings, but both are {x!r}")
     tuned = [dim for dim in data.dims[:-1] if dim not in along]
     data = analysis.sensitivity(data, y, x, statistic=statistic, better=better)
-    data = data.sortby([name for name in (x, y) if data[name].dtype.kind in "iuf"] or data.dims[-1])
+    for name in x, y:
+        data = data.sortby(name) if data[name].dtype.kind in "iuf" else data
     middle = centre(data.values, statistic)
     colouring = _colouring(data, middle, limits)
     ax, lost = axes_or_new(ax, COLUMN), np.isnan(middle)
