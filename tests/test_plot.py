@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 import torch
 import xarray
+from matplotlib import pyplot
 from matplotlib.figure import Figure
 from numpy.testing import assert_allclose
 
@@ -176,3 +177,13 @@ def test_pictures_are_written_for_swept_environments(tmp_path):
     write_pictures(td.load(tmp_path / "run"), tmp_path)
     expected = {"return", "policy", "against-env", "against-alpha", "against-env-and-alpha"}
     assert {path.stem for path in tmp_path.glob("*.png")} == expected
+
+
+@pytest.mark.filterwarnings("error")  # matplotlib warns when the axes collapse
+@pytest.mark.parametrize("draw", [td.plot.error, td.plot.heatmap])
+def test_long_labels_leave_room_for_the_picture(draw):
+    rules = [f"TD(alpha=LinearDecay(start=0.5, end=0.01, steps=1000), lam={lam}, trace=replacing)" for lam in range(3)]
+    ax = draw(grid([[1, 2, 3], [4, 5, 6]]).rename(alpha="rule").assign_coords(rule=rules), "rule")
+    ax.figure.draw_without_rendering()
+    pyplot.close(ax.figure)
+    assert min(ax.get_position().size) > 0.4

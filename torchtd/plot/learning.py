@@ -54,7 +54,7 @@ def curves(
     interval, notes = band_for(data, count, statistic, band)
     kinds = ("diverged", "stuck") if isinstance(result, Result) else ()
     failures = {kind: result.summary[kind].values.sum(-1) for kind in kinds}
-    ax, x, runs = axes_for(ax, count), data[unit].values, data.shape[-1]
+    ax, x, runs = axes_for(ax, data, count), data[unit].values, data.shape[-1]
     ax.update_datalim([(x[0], 0), (x[-1], 0)], updatey=False)  # the whole budget, though every line may stop short
     lines = lines_of(ax, data, data.dims[:-2])
     samples = [data.values[line.place] for line in lines]

@@ -11,7 +11,7 @@ from matplotlib.lines import Line2D
 
 from torchtd.analysis.intervals import STATISTICS, Interval
 from torchtd.analysis.scores import ERRORS, settings_of
-from torchtd.plot.style import COLUMN, PAGE, axes_or_new, colours, label_of, name_of, spread
+from torchtd.plot.style import COLUMN, PAGE, TICK_WIDTH, axes_or_new, colours, label_of, name_of, spread
 from torchtd.settings import check_choice
 
 LINE_LIMIT = 100
@@ -29,8 +29,11 @@ class Line(NamedTuple):
     look: dict[str, Any]
 
 
-def axes_for(ax: Axes | None, lines: int) -> Axes:
-    return axes_or_new(ax, COLUMN if lines <= BAND_LIMIT else PAGE)
+def axes_for(ax: Axes | None, data: xarray.DataArray, lines: int = 1) -> Axes:
+    """A new figure is a column wide, unless its labels are too many or too long for that."""
+    texts = [text for axis in data.coords.values() if axis.dtype.kind in "UO" for text in axis.values.flat]
+    roomy = lines > BAND_LIMIT or any(len(str(text)) > TICK_WIDTH for text in texts)
+    return axes_or_new(ax, PAGE if roomy else COLUMN)
 
 
 def lines_of(ax: Axes, data: xarray.DataArray, dims: Sequence[Hashable]) -> list[Line]:

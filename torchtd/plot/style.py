@@ -20,7 +20,7 @@ COLUMN = (4.8, 3.4)  # inches. Shrunk to a journal's column, the text is 7 point
 PAGE = (7, 4.5)
 LEGEND_LIMIT = 15
 LEGEND_INSIDE = 3
-LEGEND_WIDTH = 40  # letters
+LEGEND_WIDTH, TICK_WIDTH = 40, 26  # letters
 BESIDE = {"loc": "upper left", "bbox_to_anchor": (1, 1), "borderaxespad": 0.2}
 
 
@@ -91,7 +91,7 @@ def name_ticks(axis: Axis, values: Sequence[Any], most: int = 12) -> None:
     """Label the places 0, 1, ... with `values`, or with some of them."""
     steps = (unit * 10**power for power in itertools.count() for unit in (1, 2, 5))
     step = next(step for step in steps if step * most >= len(values))
-    texts = [text_of(value) for value in values[::step]]
+    texts = [textwrap.fill(text_of(value), TICK_WIDTH, max_lines=4, placeholder="…") for value in values[::step]]
     crowded = axis is axis.axes.xaxis and len(texts) * max(map(len, texts)) > 40
     slant: dict[str, Any] = {"rotation": 35, "ha": "right", "rotation_mode": "anchor"} if crowded else {}
     axis.set_ticks(range(0, len(values), step), texts, parse_math=False, **slant)

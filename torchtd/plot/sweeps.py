@@ -25,7 +25,7 @@ from torchtd.plot.lines import (
     shade,
     usual_top,
 )
-from torchtd.plot.style import COLUMN, add_notes, axes_or_new, finish, name_of, name_ticks, scale_for
+from torchtd.plot.style import add_notes, finish, name_of, name_ticks, scale_for
 from torchtd.settings import check_choice
 
 FAILED = "×: a learner diverged, got stuck or has no score"
@@ -76,7 +76,7 @@ def error(
     band = band if joined or len(places) <= MOST_BARS else None
     count = math.prod(data.shape[:-2])
     interval, notes = band_for(data, count, statistic, band, "bands" if joined else "bars")
-    ax = axes_for(ax, count)
+    ax = axes_for(ax, data, count)
     lines = lines_of(ax, data, kept)
     rows = np.array([centre(data.values[line.place], statistic) for line in lines])
     beyond, dense = frame(ax, data, rows, ylim), joined and len(places) > MOST_MARKED
@@ -132,7 +132,7 @@ def heatmap(
         data = data.sortby(name) if data[name].dtype.kind in "iuf" else data
     middle = centre(data.values, statistic)
     colouring = _colouring(data, middle, limits)
-    ax, lost = axes_or_new(ax, COLUMN), np.isnan(middle)
+    ax, lost = axes_for(ax, data), np.isnan(middle)
     painted: Any
     if along[0] == along[1]:
         across, up = data[x].values, data[y].values
