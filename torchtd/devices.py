@@ -29,6 +29,10 @@ def check_device(name: Any) -> torch.device:
     return device
 
 
+def is_cuda(device: torch.device) -> bool:
+    return device.type == "cuda"
+
+
 def check_dtype(dtype: Any) -> torch.dtype:
     if dtype not in (torch.float32, torch.float64):
         raise SettingError(f"dtype must be torch.float32 or torch.float64, got {dtype!r}")

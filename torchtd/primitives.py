@@ -1,6 +1,6 @@
 """The few operations that are not plain tensor code. The eager forms here define them.
 
-While the fused engine records a step, it supplies a twin for each that does the same work by branches and loops.
+While an engine records a step, it supplies a twin for each, which does the same work but reads no tensor in Python.
 """
 
 from collections.abc import Callable, Sequence
@@ -35,7 +35,7 @@ def when(mask: Tensor, block: Callable[[Tensor], None]) -> None:
     """Call `block(mask)`, or skip it if the mask is all false. It must change nothing outside the mask."""
     if recorder := twin.get():
         recorder.when(mask, block)
-    elif not mask.is_cpu or mask.any():
+    elif mask.any():
         block(mask)
 
 
@@ -56,10 +56,9 @@ def in_range(index: Tensor, size: int, what: str) -> Tensor:
     message = f"{what} is outside 0..{size - 1}"
     if recorder := twin.get():
         return recorder.in_range(index, size, message)
-    if index.is_cpu:  # elsewhere this would wait for the device, whose own indexing still checks
-        low, high = index.aminmax()
-        if low < 0 or high >= size:
-            raise OutOfRange(message)
+    low, high = index.aminmax()
+    if low < 0 or high >= size:
+        raise OutOfRange(message)
     return index
 
 
@@ -78,7 +77,11 @@ class Lists:
         """The place of each lane's key, appended with zeros if it is new. Lanes outside `where` get 0."""
         if recorder := twin.get():
             return recorder.find(self, key, where)
-        places = torch.arange(self._make_room() + 1, device=key.device)
+        return self.find_within(self._make_room(), key, where)
+
+    def find_within(self, longest: int, key: Tensor, where: Tensor) -> Tensor:
+        """`find`, given a length that no list exceeds and that is below their capacity."""
+        places = torch.arange(longest + 1, device=key.device)
         ends = (self.keys[:, : len(places)] == key[:, None]) | (places >= self.length)
         place = torch.where(where, ends.int().argmax(1), 0)[:, None]
         new = where[:, None] & (place == self.length)
@@ -94,10 +97,11 @@ class Lists:
         The twin takes one entry at a time, so the entries' order must not matter to what `update` writes.
         """
         if recorder := twin.get():
-            return recorder.each(self, update, where)
-        longest = self._make_room()
-        if longest == 0:
-            return None
+            recorder.each(self, update, where)
+        elif longest := self._make_room():
+            self.each_within(longest, update, where)
+
+    def each_within(self, longest: int, update: EntryUpdate, where: Tensor) -> None:
         listed = torch.arange(longest, device=where.device) < self.length
         live = listed & where[:, None]
         keys, old = self.keys[:, :longest].clone(), [column[:, :longest] for column in self.columns]
@@ -107,7 +111,6 @@ class Lists:
         for column, values in zip([self.keys, *self.columns], [keys, *new], strict=True):
             column.scatter_(1, places, values)
         self.length.copy_(kept.sum(1, keepdim=True))
-        return None
 
     def _make_room(self) -> int:
         return reserve(self.length, [self.keys, *self.columns], 1)

@@ -8,6 +8,7 @@ import psutil
 import torch
 from torch import Tensor
 
+from torchtd import devices, fixed_point
 from torchtd.errors import SettingError
 
 
@@ -37,10 +38,21 @@ class State:
         self.shared = self.full_envs > 1
         self.wide = torch.float32 if device.type == "mps" else torch.float64
         self.slots: list[Slot] = []
-        self.active: Tensor | None = None  # the lanes that the present step may change; None is all of them
+        self.on_cuda = devices.is_cuda(device)
+        self.awake: Tensor | None = None  # set by an engine that may take steps when no learner is running
+        self._active: Tensor | None = None
         self.may_not_fuse = False  # the step is expected to need the tensor engine, so that is no cause for a warning
         self._settings: list[tuple[str, Tensor, int]] = []
         self._free, self.bytes_per_learner = free_bytes(device), 0
+
+    @property
+    def active(self) -> Tensor | None:
+        """The lanes that the present step may change; None is all of them."""
+        return self.awake if self._active is None else self._active
+
+    @active.setter
+    def active(self, lanes: Tensor | None) -> None:
+        self._active = lanes
 
     def adopt(self, tensor: Tensor) -> Tensor:
         """Take in a tensor that has one row a lane."""
@@ -64,6 +76,8 @@ class State:
                 raise SettingError(f"the setting {name} was changed in place, as by `x *= 2`: write `x = x * 2`")
 
     def zeros(self, *shape: int, dtype: torch.dtype, per_learner: bool = False, open_ended: bool = False) -> Tensor:
+        if self.on_cuda and self.shared and per_learner and dtype.is_floating_point:  # room to accumulate in
+            self._claim(math.prod(shape) * 8 * fixed_point.words(dtype), per_learner)
         self.slots.append(Slot(self._allocate(shape, dtype, per_learner), per_learner, open_ended))
         return self.slots[-1].tensor
 
@@ -85,7 +99,14 @@ class State:
 
     def accumulate(self, shared: Tensor, index: Tensor, amount: Tensor) -> None:
         """Add each lane's `amount`, [lane, k, ...], to the entries `index` of its learner's row. Repeats add up."""
-        shared.scatter_add_(1, self.by_learner(index), self.by_learner(amount))
+        index, amount = self.by_learner(index), self.by_learner(amount)
+        atomics_round = self.on_cuda and shared.is_floating_point()  # they add in any order, and flush subnormals
+        if atomics_round and self.shared:
+            fixed_point.accumulate(shared, index, amount)
+        elif atomics_round and index.shape[1] == 1:
+            shared.scatter_(1, index, shared.gather(1, index) + amount)
+        else:
+            shared.scatter_add_(1, index, amount)
 
     def by_lane(self, tensor: Tensor) -> Tensor:
         """Repeat each learner's number for each of its lanes."""

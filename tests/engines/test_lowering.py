@@ -11,8 +11,10 @@ from torch.nn import functional
 from torch.testing import assert_close
 
 import torchtd as td
-from torchtd.engines.fused import FusedEngine, kernel
 from torchtd.engines.fused import engine as fused
+from torchtd.engines.fused import kernel
+from torchtd.engines.fused.cpu import CpuEngine
+from torchtd.engines.fused.cpu import engine as cpu
 from torchtd.errors import OutOfRange
 from torchtd.state import State
 
@@ -49,7 +51,7 @@ class Once:
 
 def check(function, lanes=45, awkward=False, **tolerance):
     batch = Once(function, lanes, awkward=awkward)
-    FusedEngine(functools.partial(Once, function, awkward=awkward), lanes, 1).run(batch, lambda: None)
+    CpuEngine(functools.partial(Once, function, awkward=awkward), lanes, 1).run(batch, lambda: None)
     for number, (output, expected) in enumerate(zip(batch.outputs, batch.expected, strict=True)):
         assert_close(output, expected, equal_nan=True, msg=lambda text, n=number: f"output {n}: {text}", **tolerance)
 
@@ -268,7 +270,7 @@ def test_bad_values_raise_instead_of_crashing(function, cause):
     batch = Once(function, 45)
     batch.inputs[0][-1, -1], batch.inputs[2][-1, -1] = torch.nan, 50
     with pytest.raises(OutOfRange, match=cause):
-        FusedEngine(functools.partial(Once, function), 45, 1).run(batch, lambda: None)
+        CpuEngine(functools.partial(Once, function), 45, 1).run(batch, lambda: None)
 
 
 def test_a_processor_without_wide_vectors_gives_the_same_bits(monkeypatch):
@@ -283,7 +285,7 @@ def test_a_processor_without_wide_vectors_gives_the_same_bits(monkeypatch):
 
 def test_new_values_and_budgets_reuse_the_kernel(monkeypatch):
     td.train(td.envs.RandomWalk(7), td.TD(0.1, lam=0.5), seeds=256, steps=1000, max_episode_steps=50)
-    monkeypatch.setattr(fused, "Kernel", None)
+    monkeypatch.setattr(cpu, "Kernel", None)
     rule = td.TD(td.Sweep([0.2, 0.3]), gamma=0.9, lam=0.1)
     result = td.train(td.envs.RandomWalk(7, (-1, 3)), rule, seeds=500, steps=17, init=2, max_episode_steps=9)
     assert result.engine == "fused"

@@ -1,3 +1,4 @@
+import time
 from collections.abc import Callable
 from typing import Protocol
 
@@ -31,3 +32,16 @@ class Engine(Protocol):
 
     def run(self, batch: Steppable, report: Callable[[], None]) -> None:
         """Step until no learner is running. `report` is called now and then, while the state is at rest."""
+
+
+def now_and_then(report: Callable[[], None]) -> Callable[[], None]:
+    """`report`, but skipped until REPORT_EVERY has passed since the last time."""
+    reported = time.monotonic()
+
+    def when_due() -> None:
+        nonlocal reported
+        if time.monotonic() - reported >= REPORT_EVERY:
+            report()
+            reported = time.monotonic()
+
+    return when_due

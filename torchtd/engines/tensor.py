@@ -1,19 +1,26 @@
 """The tensor engine: the step as it is written, in a loop, on any device."""
 
-import time
 from collections.abc import Callable
+from weakref import WeakKeyDictionary
 
-from torchtd.engines.base import REPORT_EVERY, Steppable
+from torchtd.engines.base import Steppable, now_and_then
+from torchtd.engines.graphed import GraphedSteps
+from torchtd.state import State
 
 
 class TensorEngine:
     name = "tensor"
 
+    def __init__(self) -> None:
+        self._graphs: WeakKeyDictionary[State, GraphedSteps] = WeakKeyDictionary()  # a run may pause at every bin
+
     def run(self, batch: Steppable, report: Callable[[], None]) -> None:
-        reported = time.monotonic()
+        graphed = self._graphs.setdefault(batch.state, GraphedSteps()) if batch.state.on_cuda else None
+        report = now_and_then(report)
         while batch.running.any():
-            batch.step()
-            if time.monotonic() - reported > REPORT_EVERY:
-                report()
-                reported = time.monotonic()
+            if graphed:
+                graphed.advance(batch)
+            else:
+                batch.step()
+            report()
         batch.finish()

@@ -3,11 +3,8 @@
 tracer, escapes, shadow, stores                  record the step, element by element, as a `program`
 lowering, operators, indexing, decompositions    say what each tensor operator does to the elements
 phases                                           cut it where environments that share weights must wait
-emit, body, lanes, instructions, builder         write it as LLVM IR on vectors of lanes
+loops, body, lanes, instructions, builder        write it as LLVM IR on vectors of lanes
 elementary, formulas                             write sin, exp, log and their kin in plain arithmetic
-kernel, engine                                   compile it, check it, and run it on every core
+kernel, engine                                   compile it, check it, and keep it
+cpu/, cuda/                                      give it to every core, or to a GPU's threads
 """
-
-from torchtd.engines.fused.engine import FusedEngine
-
-__all__ = ["FusedEngine"]

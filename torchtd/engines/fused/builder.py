@@ -36,6 +36,10 @@ def stored_type(dtype: torch.dtype) -> str:
     return "i8" if dtype == torch.bool else element_type(dtype)
 
 
+def size_of(element: str) -> int:
+    return {"float": 4, "double": 8, "ptr": 8}.get(element) or -(-int(element[1:]) // 8)
+
+
 def vector(element: str, width: int) -> str:
     return element if width == 1 else f"<{width} x {element}>"
 
@@ -125,10 +129,14 @@ class Builder:
         return self.let(vector("ptr", index.width), f"getelementptr {element}, {pointer}, {index}")
 
     def load(self, type: str, pointer: Typed) -> Typed:
-        return self.let(type, f"load {type}, {pointer}, align 1")
+        return self.let(type, f"load {type}, {pointer}, align {size_of(Typed(type, '').element)}")
 
     def store(self, value: Typed, pointer: Typed) -> None:
-        self.do(f"store {value}, {pointer}, align 1")
+        self.do(f"store {value}, {pointer}, align {size_of(value.element)}")
+
+    def atomic(self, operation: str, pointer: Typed, value: Typed) -> Typed:
+        """Combine `value` with what is at `pointer`, and return what was there."""
+        return self.let(value.type, f"atomicrmw {operation} {pointer}, {value} monotonic")
 
     def from_memory(self, value: Typed, dtype: torch.dtype) -> Typed:
         return self.binary("icmp ne", value, 0) if dtype == torch.bool else value

@@ -8,7 +8,7 @@ from torch import Tensor
 
 
 def _bucketize(x: Any, edges: Tensor, out_int32: bool = False, right: bool = False, side: str | None = None) -> Tensor:
-    x = torch.as_tensor(x)[..., None]
+    x = torch.as_tensor(x, device=edges.device)[..., None]
     edges = edges if edges.dim() == 1 else edges[..., None, :]
     passed = ~(x < edges) if right or side == "right" else ~(x <= edges)
     return passed.sum(-1, dtype=torch.int32 if out_int32 else torch.int64)
@@ -19,7 +19,9 @@ def _searchsorted(edges: Tensor, x: Any, sorter: Tensor | None = None, **options
 
 
 def _isin(x: Any, among: Any, assume_unique: bool = False, invert: bool = False) -> Tensor:
-    return (torch.as_tensor(x)[..., None] == torch.as_tensor(among).ravel()).any(-1) ^ invert
+    device = (x if isinstance(x, Tensor) else among).device
+    x, among = (torch.as_tensor(part, device=device) for part in (x, among))
+    return (x[..., None] == among.ravel()).any(-1) ^ invert
 
 
 def _logsumexp(x: Tensor, dim: list[int], keepdim: bool = False) -> Tensor:

@@ -1,4 +1,4 @@
-"""Compiles a kernel's IR for this processor."""
+"""Compiles LLVM IR for this processor, or for NVIDIA's."""
 
 import ctypes
 import functools
@@ -8,9 +8,7 @@ from typing import Any
 
 import llvmlite.binding as llvm
 
-from torchtd.engines.fused.emit import Source
-
-COMPILING = threading.Lock()
+_COMPILING = threading.Lock()
 
 
 @functools.cache
@@ -26,7 +24,7 @@ def widest() -> int:
     return 16 if "+avx512f" in host()[1] else 8
 
 
-def optimised(text: str, machine: llvm.TargetMachine) -> llvm.ModuleRef:
+def _optimised(text: str, machine: llvm.TargetMachine) -> llvm.ModuleRef:
     module = llvm.parse_assembly(text)
     module.triple, module.data_layout = machine.triple, str(machine.target_data)
     module.verify()
@@ -41,9 +39,9 @@ def optimised(text: str, machine: llvm.TargetMachine) -> llvm.ModuleRef:
 class MachineCode:
     def __init__(self, text: str) -> None:
         cpu, features = host()
-        with COMPILING:
+        with _COMPILING:
             machine = llvm.Target.from_default_triple().create_target_machine(cpu, features, opt=2, jit=True)
-            self._code = llvm.create_mcjit_compiler(optimised(text, machine), machine)
+            self._code = llvm.create_mcjit_compiler(_optimised(text, machine), machine)
             self._code.finalize_object()
 
     def function(self, name: str, result: Any, *parameters: Any) -> Callable[..., Any]:
@@ -51,10 +49,10 @@ class MachineCode:
         return ctypes.CFUNCTYPE(result, *parameters)(self._code.get_function_address(name))
 
 
-class Kernel(MachineCode):
-    """`run` is the function of `emit.SIGNATURE`."""
-
-    def __init__(self, source: Source) -> None:
-        super().__init__(source.text)
-        self.run = self.function("run", ctypes.c_int64, *[ctypes.c_void_p] * 3, *[ctypes.c_int64] * 4)
-        self.scratch = source.scratch
+def ptx(text: str) -> str:
+    """For the oldest devices that torch supports. The driver compiles it for the one at hand."""
+    with _COMPILING:
+        llvm.initialize_all_targets()
+        llvm.initialize_all_asmprinters()
+        machine = llvm.Target.from_triple("nvptx64-nvidia-cuda").create_target_machine("sm_70", opt=2)
+        return machine.emit_assembly(_optimised(text, machine))

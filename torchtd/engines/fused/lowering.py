@@ -123,7 +123,7 @@ def _rearrange(call: Call) -> Sequence[np.ndarray]:
         if not isinstance(argument, Tensor):
             return argument
         pool.extend(call.values(argument).ravel())
-        return torch.arange(len(pool) - argument.numel(), len(pool)).view(argument.shape)
+        return torch.arange(len(pool) - argument.numel(), len(pool), device="cpu").view(argument.shape)
 
     moved = getattr(torch.ops.aten, call.name)(
         *numbered(call.args), **{k: v for k, v in call.kwargs.items() if k != "out"}

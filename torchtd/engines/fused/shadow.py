@@ -46,7 +46,7 @@ def each(function: Any, *arrays: Any) -> np.ndarray:
 
 class Shadows:
     def __init__(self, program: Program, state: State) -> None:
-        self.program = program
+        self.program, self.device = program, state.device
         self.constants: list[Tensor] = []  # the arrays that follow the state's own
         self._carried: list[Carried] = []
         self._changing: list[Carried | Pointer] = []

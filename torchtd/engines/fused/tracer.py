@@ -7,15 +7,15 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from torchtd import primitives
 from torchtd.engines.base import Steppable
 from torchtd.engines.fused.decompositions import DECOMPOSITIONS
-from torchtd.engines.fused.escapes import Escapes, python_unchanged
+from torchtd.engines.fused.escapes import Escapes
 from torchtd.engines.fused.lowering import IGNORES_VALUES, Call, lowering_for, tensors_in
 from torchtd.engines.fused.program import INT32, LANES, ListArrays, Loop, Program, Value
 from torchtd.engines.fused.shadow import Shadows, each
+from torchtd.engines.watching import OperatorMode, python_unchanged
 from torchtd.errors import CannotFuse
 
 
@@ -29,6 +29,7 @@ def trace(batch: Steppable) -> Trace:
     """Record one step of a batch of LANES learners with one environment each."""
     program = Program()
     shadows = Shadows(program, batch.state)
+    batch.state.on_cuda = False  # a kernel has its own ways to accumulate
     token = primitives.twin.set(_Twins(shadows))
     try:
         with np.errstate(all="ignore"), python_unchanged(batch), Escapes(shadows), _Operators(shadows):
@@ -40,14 +41,10 @@ def trace(batch: Steppable) -> Trace:
     return Trace(program, shadows.constants, running)
 
 
-class _Operators(TorchDispatchMode):
+class _Operators(OperatorMode):
     def __init__(self, shadows: Shadows) -> None:
         super().__init__()
         self._shadows = shadows
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # skipping it means importing it, which takes a second
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         shadows, kwargs = self._shadows, kwargs or {}
@@ -151,7 +148,7 @@ class _Twins:
             for key in keys:
                 program.assume_below(key, lists.size)
             columns = [self._tensor(column[:, None], lists.columns[0].dtype) for column in old]
-            new = update(self._tensor(keys[:, None], torch.int64), torch.ones(LANES, 1, dtype=torch.bool), *columns)
+            new = update(self._tensor(keys[:, None], torch.int64), where.new_ones(LANES, 1), *columns)
             new = [column.to(lists.columns[0].dtype) for column in new]
             for tensor, values in zip(tensors, [keys, *(shadows.read(column)[:, 0] for column in new)], strict=True):
                 shadows.pointer(tensor).write_rows(kept, values)
@@ -169,6 +166,6 @@ class _Twins:
 
     def _tensor(self, values: np.ndarray, dtype: torch.dtype) -> Tensor:
         """A tensor that stands for `values`. Its zeros are a valid index of anything."""
-        tensor = torch.zeros(values.shape, dtype=dtype)
+        tensor = torch.zeros(values.shape, dtype=dtype, device=self._shadows.device)
         self._shadows.write(tensor, values)
         return tensor

@@ -1,0 +1,3 @@
+from torchtd.engines.fused.cpu.engine import CpuEngine
+
+__all__ = ["CpuEngine"]

@@ -1,0 +1,3 @@
+from torchtd.engines.fused.cuda.engine import CudaEngine
+
+__all__ = ["CudaEngine"]

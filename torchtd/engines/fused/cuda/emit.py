@@ -1,0 +1,104 @@
+"""Kernels for a GPU, from the CPU's loops with one lane a block.
+
+Every parameter has 64 bits: the fault's address, the scratch, the learners, the envs and the limit; the address and
+the row width of each array; and the address of each workspace.
+"""
+
+import itertools
+from typing import NamedTuple
+
+from torchtd.engines.fused.builder import Builder, Typed, constant
+from torchtd.engines.fused.cuda.sums import SharedBlock
+from torchtd.engines.fused.lanes import Block
+from torchtd.engines.fused.loops import ENVS, LEARNERS, LIMIT, SCRATCH, Loops
+from torchtd.engines.fused.program import Program
+from torchtd.errors import CannotFuse
+
+NAME = "run"
+THREADS = 64  # a block. Small ones spread a modest sweep over many multiprocessors, and may use any number of registers
+MAX_PARAMETERS = 4096 // 8
+FAULT = Typed("ptr", "%fault")
+
+
+class Source(NamedTuple):
+    text: str
+    scratch: int  # bytes a lane, which start as zeros
+    stages: int = 1  # launches that make a step
+    summed: tuple[int, ...] = ()  # the arrays that need a workspace
+
+
+def by_learner(program: Program, running: int, shared: bool) -> Source:
+    """A thread takes one learner through at most `limit` steps, and returns early if one of its lists is full."""
+    loops = _Threads(program, running, shared)
+    with loops.code.only_if(loops.code.binary("icmp slt", loops.thread, LEARNERS)):
+        loops.group(loops.thread)
+    return Source(loops.source([]), loops.scratch)
+
+
+def by_lane(program: Program, running: int) -> Source:
+    """A thread takes one environment through stage number `limit` of a step. A launch waits for the one before."""
+    if program.appends() or any(op.kind in ("each", "repeat") for op in program.ops):
+        raise CannotFuse("on a GPU, it has no form for many envs that share weights and keep traces, lists or loops")
+    loops, stages = _Threads(program, running, shared=True), itertools.count()
+    code, lane = loops.code, loops.thread
+    with code.only_if(code.binary("icmp slt", lane, loops.lanes)):
+        block = SharedBlock(loops, lane, code.binary("udiv", lane, ENVS))
+        was_running = loops.scratch_at(loops.set_aside(1), 1, block)  # the flag itself changes during the step
+        with code.only_if(code.binary("icmp eq", LIMIT, 0)):
+            code.store(code.convert("zext", loops.is_running(lane), "i8"), was_running)
+        going = code.binary("icmp ne", code.load("i8", was_running), 0)
+        with code.only_if(code.binary("and", going, code.binary("icmp eq", code.load("i64", FAULT), 0))):
+            for phase in loops.phases:
+                with code.only_if(code.binary("icmp eq", LIMIT, next(stages))):
+                    loops.phase(phase, block, {})
+                for finish in block.later_stages():
+                    with code.only_if(code.binary("icmp eq", LIMIT, next(stages))):
+                        finish()
+    return Source(loops.source([*block.workspaces.values()]), loops.scratch, next(stages), tuple(block.workspaces))
+
+
+class _ThreadBuilder(Builder):
+    def rarely(self, mask: Typed, yes: Typed, no: Typed) -> Typed:
+        return self.select(mask, yes, no)  # a GPU predicts no branches
+
+
+class _Threads(Loops):
+    def __init__(self, program: Program, running: int, shared: bool) -> None:
+        super().__init__(code := _ThreadBuilder(), program, running, 1, shared)
+        block, thread = (
+            code.convert("zext", code.call("i32", f"llvm.nvvm.read.ptx.sreg.{register}.x"), "i64")
+            for register in ("ctaid", "tid")
+        )
+        self.thread = code.binary("add", code.binary("mul", block, THREADS), thread)
+        self.lanes = code.binary("mul", LEARNERS, ENVS)
+        self._full = code.cell("i1")
+
+    def source(self, workspaces: list[Typed]) -> str:
+        arrays = [part for array in range(len(self.arguments)) for part in self.array(array)]
+        parameters = [FAULT, SCRATCH, LEARNERS, ENVS, LIMIT, *arrays, *workspaces]
+        if len(parameters) > MAX_PARAMETERS:
+            raise CannotFuse(f"{len(self.arguments)} tensors are more than a GPU's kernel can be given")
+        self.code.do("ret void")
+        text = self.code.function(f"ptx_kernel void @{NAME}({', '.join(map(str, parameters))})")
+        if "@llvm.pow." in text:
+            raise CannotFuse("on a GPU, it has no pow for float64")
+        return text
+
+    def array(self, array: int) -> tuple[Typed, Typed]:
+        return Typed("ptr", f"%array{array}"), Typed("i64", f"%row{array}")
+
+    def scratch_at(self, place: int, size: int, block: Block) -> Typed:
+        code = self.code  # the layout is [value, lane], so that adjacent threads' accesses coalesce
+        start = code.offset("i8", SCRATCH, code.binary("mul", self.lanes, place))
+        return code.offset(f"i{8 * size}", start, block.first)
+
+    def stopped(self, group: Typed) -> Typed:
+        return self.code.load("i1", self._full)
+
+    def stop_if(self, condition: Typed) -> None:
+        self.code.store(self.code.binary("or", self.code.load("i1", self._full), condition), self._full)
+
+    def fault(self, condition: Typed, message: int) -> None:
+        with self.code.only_if(condition, rarely=True):
+            self.code.store(constant("i64", message + 1), FAULT)
+            self.code.leave("ret void")

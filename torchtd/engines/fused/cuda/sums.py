@@ -1,0 +1,98 @@
+"""`fixed_point.accumulate` for threads that share an array, as three stages with whole-number atomics."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from torchtd import fixed_point
+from torchtd.engines.fused.builder import Typed, constant
+from torchtd.engines.fused.formulas import Number
+from torchtd.engines.fused.lanes import Block
+from torchtd.engines.fused.loops import Loops
+
+
+class _Term(NamedTuple):
+    """The places in the scratch where a lane's term waits. The amount is zero unless it is still to be added."""
+
+    array: int
+    entry: int
+    amount: int
+
+
+class SharedBlock(Block):
+    """One lane, whose neighbours run at the same time. A workspace has `fixed_point.words` for each entry, all zero."""
+
+    def __init__(self, loops: Loops, lane: Typed, learner: Typed) -> None:
+        super().__init__(loops.code, loops.arguments, 1, lane, constant("i64", 1), learner)
+        self.workspaces: dict[int, Typed] = {}
+        self._loops = loops
+        self._terms: list[_Term] = []
+
+    def accumulate(self, array: int, pointers: Sequence[Typed], offset: int, value: Typed) -> None:
+        code, (spec, start, _) = self.code, self.arguments[array]
+        at = code.offset(value.type, pointers[0], offset)
+        if not spec.dtype.is_floating_point:
+            code.atomic("add", at, value)
+            return
+        self.workspaces[array] = Typed("ptr", f"%workspace{array}")
+        self._terms.append(term := _Term(array, self._loops.set_aside(8), self._loops.set_aside(spec.dtype.itemsize)))
+        distance = code.binary("sub", *(code.convert("ptrtoint", pointer, "i64") for pointer in (at, start)))
+        entry = code.binary("udiv", distance, spec.dtype.itemsize)
+        code.store(entry, self._entry(term))
+        code.store(value, self._amount(term))
+        _, exponent, smallest = fixed_point.LAYOUTS[spec.dtype]
+        unit = (Number(code, value).bits() & exponent).convert("zext", "i64")
+        with code.only_if(Number(code, value).binary("fcmp une", 0).value):
+            code.atomic("max", self._word(array, entry, 0), unit.apply("smax", unit.like(smallest)).value)
+
+    def later_stages(self) -> list[Callable[[], None]]:
+        """What writes each stage that must follow the last phase, to finish its sums."""
+        terms, self._terms = self._terms, []
+        return [functools.partial(self._for_each, terms, stage) for stage in (self._add, self._settle) if terms]
+
+    def _for_each(self, terms: Sequence[_Term], stage: Callable[[_Term, Typed, Number], None]) -> None:
+        code = self.code
+        for term in terms:
+            amount = Number(code, code.load(self.arguments[term.array].stored, self._amount(term)))
+            with code.only_if(amount.binary("fcmp une", 0).value):
+                stage(term, code.load("i64", self._entry(term)), amount)
+
+    def _add(self, term: _Term, entry: Typed, amount: Number) -> None:
+        rest = amount / self._as_real(self.code.load("i64", self._word(term.array, entry, 0)), amount)
+        rest = rest.like(0).but(rest.equals(rest), rest)
+        for limb in self._limbs(term):
+            rest = rest * 2.0**fixed_point.LIMB
+            digits = rest.apply("roundeven")
+            rest = rest - digits
+            self.code.atomic("add", self._word(term.array, entry, limb), digits.convert("fptosi", "i64").value)
+
+    def _settle(self, term: _Term, entry: Typed, amount: Number) -> None:
+        code, real, zero = self.code, amount.value.type, constant("i64", 0)
+        code.store(amount.like(0).value, self._amount(term))
+        unit = code.atomic("xchg", self._word(term.array, entry, 0), zero)
+        with code.only_if(code.binary("icmp ne", unit, 0)):  # true for one of the entry's terms
+            total = amount.like(0)
+            for limb in self._limbs(term):
+                word = self._word(term.array, entry, limb)
+                total += Number(code, code.load("i64", word)).convert("sitofp", real) * 2.0 ** (
+                    -fixed_point.LIMB * limb
+                )
+                code.store(zero, word)
+            at = code.offset(real, self.arguments[term.array].pointer, entry)
+            code.store((Number(code, code.load(real, at)) + total * self._as_real(unit, amount)).value, at)
+
+    def _as_real(self, unit: Typed, like: Number) -> Number:
+        return Number(self.code, unit).convert("trunc", like.format.whole).convert("bitcast", like.value.type)
+
+    def _limbs(self, term: _Term) -> range:
+        return range(1, fixed_point.words(self.arguments[term.array].spec.dtype))
+
+    def _word(self, array: int, entry: Typed, word: int) -> Typed:
+        code, words = self.code, fixed_point.words(self.arguments[array].spec.dtype)
+        return code.offset("i64", self.workspaces[array], code.binary("add", code.binary("mul", entry, words), word))
+
+    def _entry(self, term: _Term) -> Typed:
+        return self._loops.scratch_at(term.entry, 8, self)
+
+    def _amount(self, term: _Term) -> Typed:
+        return self._loops.scratch_at(term.amount, self.arguments[term.array].spec.dtype.itemsize, self)

@@ -1,0 +1,131 @@
+"""The loops over time, phases and lanes, as LLVM IR, for any target.
+
+A group is what one thread takes through time: a block of learners with one environment each, whose small state stays
+in registers; or one learner, whose environments go through each phase of each step a block at a time.
+"""
+
+import itertools
+from collections.abc import Iterable, Sequence
+
+from torchtd.engines.fused import phases
+from torchtd.engines.fused.body import MOST_ROUNDS, Body, Round
+from torchtd.engines.fused.builder import Builder, Typed, constant, stored_type, vector
+from torchtd.engines.fused.lanes import Argument, Block
+from torchtd.engines.fused.program import Program
+
+ZERO = constant("i64", 0)
+LEARNERS, ENVS, LIMIT = (Typed("i64", f"%{name}") for name in ("learners", "envs", "limit"))
+SCRATCH = Typed("ptr", "%scratch")
+
+
+class Loops:
+    """A target supplies the function's parameters and the methods that are left open here."""
+
+    def __init__(self, code: Builder, program: Program, running: int, width: int, shared: bool) -> None:
+        self.program, self.ops, self.running, self.width, self.shared = program, program.ops, running, width, shared
+        self.code, self.phases = code, phases.split(program, shared)
+        self.arguments = []
+        for array, spec in enumerate(program.arrays):
+            pointer, row = self.array(array)
+            self.arguments.append(Argument(spec, pointer, row if spec.width is None else constant("i64", spec.width)))
+        self.scratch = 0  # bytes a lane
+        waiting = sorted({number for phase in self.phases for number in self._inputs(phase)})
+        self.spills = {number: self.set_aside(self.ops[number].dtype.itemsize) for number in waiting}
+
+    def array(self, array: int) -> tuple[Typed, Typed]:
+        """Its address, and the elements in a row."""
+        raise NotImplementedError
+
+    def scratch_at(self, place: int, size: int, block: Block) -> Typed:
+        """The address of what `set_aside` gave, for the block's lanes."""
+        raise NotImplementedError
+
+    def stopped(self, group: Typed) -> Typed:
+        """Whether to return before this group's next step."""
+        raise NotImplementedError
+
+    def stop_if(self, condition: Typed) -> None:
+        raise NotImplementedError
+
+    def fault(self, condition: Typed, message: int) -> None:
+        raise NotImplementedError
+
+    def set_aside(self, size: int) -> int:
+        """A place in each lane's scratch, where a value can wait for a later phase."""
+        place = -(-self.scratch // size) * size
+        self.scratch = place + size
+        return place
+
+    def group(self, group: Typed) -> None:
+        """Take a group through at most LIMIT steps."""
+        (self._one_learner if self.shared else self._block_of_learners)(group)
+
+    def is_running(self, lane: Typed) -> Typed:
+        code = self.code
+        return code.binary("icmp ne", code.load("i8", code.offset("i8", self.arguments[self.running].pointer, lane)), 0)
+
+    def phase(self, phase: Sequence[int], block: Block, rounds: dict[int, Round]) -> None:
+        code, ops = self.code, self.ops
+
+        def spill(number: int) -> Typed:
+            return self.scratch_at(self.spills[number], ops[number].dtype.itemsize, block)
+
+        def outside(number: int) -> Typed:
+            dtype = ops[number].dtype
+            return code.from_memory(code.load(vector(stored_type(dtype), self.width), spill(number)), dtype)
+
+        def defined(number: int, value: Typed) -> None:
+            if number in self.spills:
+                code.store(code.convert("zext", value, stored_type(ops[number].dtype)), spill(number))
+
+        Body(self.program, block, outside, defined, self.fault, self.stop_if, rounds).emit(phase)
+
+    def _block_of_learners(self, group: Typed) -> None:
+        code, (phase,) = self.code, self.phases
+        ops = [self.ops[number] for number in phase]
+        changed = dict.fromkeys(op.detail for op in ops if op.kind == "set")
+        elements = dict.fromkeys([(self.running, 0), *changed, *(op.detail for op in ops if op.kind == "get")])
+        block = self._block(ZERO, code.binary("mul", group, self.width), LEARNERS, group)
+        block.hold(elements)
+        with code.count(ZERO, LIMIT) as (_, end):
+            self._go_on(code.any(block.get(self.running, 0)), group, end)
+            self.phase(phase, block, {})
+        block.release(changed)
+
+    def _one_learner(self, learner: Typed) -> None:
+        with self.code.count(ZERO, LIMIT) as (_, end):
+            self._go_on(self.is_running(self.code.binary("mul", learner, ENVS)), learner, end)
+            self._all_lanes(self.phases, learner, {})
+
+    def _go_on(self, running: Typed, group: Typed, end: str) -> None:
+        self.code.leave_unless(running, end)
+        self.code.leave_unless(self.code.binary("xor", self.stopped(group), 1), end)
+
+    def _all_lanes(self, sequence: Iterable[Sequence[int]], learner: Typed, rounds: dict[int, Round]) -> None:
+        """Take every lane through each phase in turn. The phases inside a `repeat` run once for each round."""
+        code, first = self.code, self.code.binary("mul", learner, ENVS)
+
+        def next_loop(phase: Sequence[int]) -> tuple[int, ...]:
+            return phases.loops_around(self.program, phase[0])[len(rounds) :][:1]
+
+        for opener, group in itertools.groupby(sequence, next_loop):
+            if opener:
+                with code.count(constant("i32", 0), MOST_ROUNDS) as (number, end):
+                    taken = code.cell("i1", constant("i1", 0))
+                    self._all_lanes(group, learner, rounds | {opener[0]: Round(number, taken)})
+                    code.leave_unless(code.load("i1", taken), end)
+                continue
+            for phase in group:
+                with code.count(ZERO, ENVS, self.width) as (env, _):
+                    self.phase(phase, self._block(first, env, ENVS, learner), rounds)
+
+    def _inputs(self, phase: Sequence[int]) -> list[int]:
+        """What a phase uses and does not compute, but for constants."""
+        ops = self.ops
+        used = {arg for number in phase for user in (number, *ops[number].scope) for arg in ops[user].args}
+        return sorted(number for number in used.difference(phase) if ops[number].kind not in ("const", "width"))
+
+    def _block(self, base: Typed, first: Typed, stop: Typed, learner: Typed) -> Block:
+        code = self.code
+        count = code.intrinsic("umin", code.binary("sub", stop, first), constant("i64", self.width))
+        return Block(code, self.arguments, self.width, code.binary("add", base, first), count, learner)

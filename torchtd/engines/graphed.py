@@ -1,0 +1,157 @@
+"""Many steps of tensor code as one CUDA graph, for steps that allow it."""
+
+import contextlib
+from collections import Counter
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_leaves
+
+from torchtd import primitives
+from torchtd.engines import cuda_graphs
+from torchtd.engines.base import Steppable
+from torchtd.engines.watching import OperatorMode, python_state, python_unchanged
+from torchtd.errors import CannotFuse, OutOfRange
+from torchtd.primitives import EntryUpdate, Lists, Round, reserve
+
+MOST_STEPS, OPERATORS_A_GRAPH = 32, 16_000
+MOST_ROUNDS = 64  # of a `repeat`. A graph takes every round that there could be
+
+
+class GraphedSteps:
+    """Takes one batch's steps. The first three are real, and show whether a graph could stand for the rest."""
+
+    def __init__(self) -> None:
+        self._twin = _NoWaiting()
+        self._watched: list[list[str]] = []
+        self._eager = False
+        self._replay: Callable[[], None] | None = None
+        self._captured_for: list[tuple[int, torch.Size]] = []
+
+    def advance(self, batch: Steppable) -> None:
+        """Take at least one step."""
+        if self._eager:
+            batch.step()
+            return
+        if self._twin.counting:
+            self._step(batch)
+            self._twin.counting, self._eager = False, self._twin.unbounded
+        elif len(self._watched) < 2:
+            self._watch(batch)
+        else:
+            self._many_steps(batch)
+        self._twin.raise_faults()
+
+    def _step(self, batch: Steppable) -> None:
+        token = primitives.twin.set(self._twin)
+        try:
+            batch.state.awake = batch.running.clone()
+            batch.step()
+        finally:
+            batch.state.awake = batch.state.active = None
+            primitives.twin.reset(token)
+
+    def _watch(self, batch: Steppable) -> None:
+        self._twin.reserve(2 - len(self._watched))  # growing between the two steps would set them apart
+        self._eager = True
+        with contextlib.suppress(CannotFuse):
+            with python_unchanged(batch), cuda_graphs.noting_waits() as waits, _Calls(batch.running.device) as calls:
+                self._step(batch)
+            self._watched.append(calls.made)
+            self._eager = bool(waits) or calls.made != self._watched[0]
+
+    def _many_steps(self, batch: Steppable) -> None:
+        steps = max(1, min(MOST_STEPS, OPERATORS_A_GRAPH // len(self._watched[0])))
+        self._twin.reserve(steps)
+        tensors = [(slot.tensor.data_ptr(), slot.tensor.shape) for slot in batch.state.slots]
+        if tensors != self._captured_for:
+            self._replay, self._captured_for = None, tensors  # frees the old graph's memory for the new one
+            self._capture(batch, steps)
+        if self._replay:
+            self._replay()
+        else:
+            batch.step()
+
+    def _capture(self, batch: Steppable, steps: int) -> None:
+        def work() -> None:
+            for _ in range(steps):
+                self._step(batch)
+
+        before = python_state(batch)
+        try:
+            self._replay = cuda_graphs.capture(work, batch.state.device)
+        except RuntimeError:
+            if python_state(batch) != before:  # the step broke off with something half done, so it cannot go on
+                raise
+            self._eager = True
+
+
+class _Calls(OperatorMode):
+    """Describes each operator's call by what a graph would freeze: all but the contents of the device's tensors."""
+
+    def __init__(self, device: torch.device) -> None:
+        super().__init__()
+        self._device, self.made = device, list[str]()
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self.made.append(repr([func, *map(self._frozen, tree_leaves([args, kwargs]))]))
+        return func(*args, **(kwargs or {}))
+
+    def _frozen(self, argument: Any) -> Any:
+        if not isinstance(argument, Tensor):
+            return argument
+        return argument.shape if argument.device == self._device else argument.tolist()
+
+
+class _NoWaiting:
+    """The primitives' twins for a graph: each does all the work that it could need to.
+
+    In a first step, while `counting`, they do wait for the device, and find out how fast each list can grow.
+    """
+
+    def __init__(self) -> None:
+        self.counting, self.unbounded = True, False
+        self._lists: dict[Tensor, Sequence[Tensor]] = {}  # by their lengths
+        self._appends: Counter[Tensor] = Counter()
+        self._faults: dict[str, Tensor] = {}
+
+    def reserve(self, steps: int) -> None:
+        for length, tensors in self._lists.items():
+            reserve(length, tensors, steps * self._appends[length] + 1)
+
+    def raise_faults(self) -> None:
+        for message, fault in self._faults.items():
+            if fault:
+                raise OutOfRange(message)
+
+    def when(self, mask: Tensor, block: Callable[[Tensor], None]) -> None:
+        block(mask)
+
+    def repeat(self, count: Tensor, block: Round, rare: bool, most: int | None) -> None:
+        if most is None or most > MOST_ROUNDS:
+            self.unbounded, most = True, int(count.max())
+        for number in range(most):
+            block(torch.full_like(count, number), count > number)
+
+    def in_range(self, index: Tensor, size: int, message: str) -> Tensor:
+        if message not in self._faults:
+            self._faults[message] = index.new_zeros((), dtype=torch.bool)
+        safe = index.clamp(0, size - 1)
+        self._faults[message] |= (safe != index).any()
+        return safe
+
+    def make_room(self, length: Tensor, tensors: Sequence[Tensor], appends: int = 1) -> None:
+        if self.counting:
+            reserve(length, tensors, 1)
+            self._lists[length] = tensors
+            self._appends[length] += appends
+
+    def find(self, lists: Lists, key: Tensor, where: Tensor) -> Tensor:
+        self.make_room(lists.length, [lists.keys, *lists.columns])
+        return lists.find_within(lists.keys.shape[1] - 1, key, where)
+
+    def each(self, lists: Lists, update: EntryUpdate, where: Tensor) -> None:
+        self.make_room(lists.length, [lists.keys, *lists.columns], appends=0)
+        lists.each_within(lists.keys.shape[1] - 1, update, where)
