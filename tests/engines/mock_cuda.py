@@ -21,8 +21,8 @@ from torchtd import devices
 from torchtd.engines import cuda_graphs
 from torchtd.engines.fused import engine, kernel
 from torchtd.engines.fused.cuda import driver
-from torchtd.engines.fused.escapes import BUILDERS, READERS
-from torchtd.engines.watching import OperatorMode
+from torchtd.engines.fused.escapes import READERS
+from torchtd.engines.watching import BUILDERS, OperatorMode
 
 STREAM = 0xABC0
 GRID = """

@@ -7,12 +7,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
 from torchtd import primitives
 from torchtd.engines import cuda_graphs
 from torchtd.engines.base import Steppable
-from torchtd.engines.watching import OperatorMode, python_state, python_unchanged
+from torchtd.engines.watching import BUILDERS, OperatorMode, python_state, python_unchanged
 from torchtd.errors import CannotFuse, OutOfRange
 from torchtd.primitives import EntryUpdate, Lists, Round, reserve
 
@@ -24,7 +25,7 @@ class GraphedSteps:
     """Takes one batch's steps. The first three are real, and show whether a graph could stand for the rest."""
 
     def __init__(self) -> None:
-        self._twin = _NoWaiting()
+        self._twin, self._uploads = _NoWaiting(), _Uploads()
         self._watched: list[list[str]] = []
         self._eager = False
         self._replay: Callable[[], None] | None = None
@@ -48,7 +49,8 @@ class GraphedSteps:
         token = primitives.twin.set(self._twin)
         try:
             batch.state.awake = batch.running.clone()
-            batch.step()
+            with self._uploads:
+                batch.step()
         finally:
             batch.state.awake = batch.state.active = None
             primitives.twin.reset(token)
@@ -103,6 +105,23 @@ class _Calls(OperatorMode):
         if not isinstance(argument, Tensor):
             return argument
         return argument.shape if argument.device == self._device else argument.tolist()
+
+
+class _Uploads(TorchFunctionMode):
+    """Keeps the tensors that a step makes from Python's numbers, since a graph cannot copy them to the device."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._kept: dict[str, Tensor] = {}
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func not in BUILDERS or not args or not all(isinstance(x, int | float) for x in tree_leaves(args[-1])):
+            return func(*args, **kwargs)
+        key = repr([func, [(x.dtype, x.device) if isinstance(x, Tensor) else x for x in args], kwargs])
+        if key not in self._kept:
+            self._kept[key] = func(*args, **kwargs)
+        return self._kept[key].clone()
 
 
 class _NoWaiting:

@@ -7,12 +7,12 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from torchtd.engines.fused.shadow import Shadows
+from torchtd.engines.watching import BUILDERS
 from torchtd.errors import CannotFuse
 from torchtd.primitives import in_range
 
 CONVERSIONS = ("__bool__", "__int__", "__float__", "__index__", "__array__", "__dlpack__", "__repr__", "__format__")
 READERS = frozenset(getattr(Tensor, name) for name in ("tolist", "numpy", "item", "__contains__", *CONVERSIONS))
-BUILDERS = frozenset({torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor})
 
 
 class Escapes(TorchFunctionMode):
