@@ -42,7 +42,8 @@ def when(mask: Tensor, block: Callable[[Tensor], None]) -> None:
 def repeat(count: Tensor, block: Round, rare: bool = False, most: int | None = None) -> None:
     """Call `block` for each number below each lane's `count`. Only the state carries over from round to round.
 
-    `rare` says that few lanes have a count at any one step. A block that adds to `Lists` needs `most`, a bound on it.
+    `rare` says that few lanes have a count at any one step. `most` is a bound on it, which a CUDA graph needs,
+    as does a block that calls `make_room`. It also keeps down the room that is set aside in `Lists`.
     """
     if recorder := twin.get():
         recorder.repeat(count, block, rare, most)

@@ -151,14 +151,13 @@ class _NoWaiting:
     def repeat(self, count: Tensor, block: Round, rare: bool, most: int | None) -> None:
         if most is None or most > MOST_ROUNDS:
             self.unbounded, most = True, int(count.max())
+        self._fault_if(count > most, "a loop's count is above the `most` that it was given")
         for number in range(most):
             block(torch.full_like(count, number), count > number)
 
     def in_range(self, index: Tensor, size: int, message: str) -> Tensor:
-        if message not in self._faults:
-            self._faults[message] = index.new_zeros((), dtype=torch.bool)
         safe = index.clamp(0, size - 1)
-        self._faults[message] |= (safe != index).any()
+        self._fault_if(safe != index, message)
         return safe
 
     def make_room(self, length: Tensor, tensors: Sequence[Tensor], appends: int = 1) -> None:
@@ -174,3 +173,8 @@ class _NoWaiting:
     def each(self, lists: Lists, update: EntryUpdate, where: Tensor) -> None:
         self.make_room(lists.length, [lists.keys, *lists.columns], appends=0)
         lists.each_within(lists.keys.shape[1] - 1, update, where)
+
+    def _fault_if(self, bad: Tensor, message: str) -> None:
+        if message not in self._faults:
+            self._faults[message] = bad.new_zeros(())
+        self._faults[message] |= bad.any()

@@ -35,6 +35,7 @@ class ListArrays(NamedTuple):
     length: int
     keys: int
     columns: tuple[int, ...]
+    size: float = math.inf  # the most keys that it can ever have
 
 
 class Loop(NamedTuple):
@@ -128,9 +129,10 @@ class Program:
         for op in self.ops:
             if op.kind in ("find", "room"):
                 rounds = [self.ops[opener].detail.most for opener in op.scope if self.ops[opener].kind == "repeat"]
-                if None in rounds:
-                    raise CannotFuse("a trace or a pending update grows inside a loop that has no bound")
-                counts[op.detail] += math.prod(rounds)
+                most = min(counts[op.detail] + (math.inf if None in rounds else math.prod(rounds)), op.detail.size)
+                if most == math.inf:
+                    raise CannotFuse("an episode's history grows inside a loop that has no bound")
+                counts[op.detail] = most
         return counts
 
     def const(self, number: Any, dtype: torch.dtype) -> "Value":

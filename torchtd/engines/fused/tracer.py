@@ -158,7 +158,7 @@ class _Twins:
 
     def _arrays(self, lists: primitives.Lists) -> ListArrays:
         length, keys, *columns = (self._shadows.pointer(t).array for t in (lists.length, lists.keys, *lists.columns))
-        return ListArrays(length, keys, tuple(columns))
+        return ListArrays(length, keys, tuple(columns), lists.size)
 
     def _changed(self, lists: primitives.Lists) -> None:
         for tensor in lists.length, lists.keys, *lists.columns:
