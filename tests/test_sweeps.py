@@ -93,7 +93,10 @@ def test_what_only_some_variants_have_is_nan_in_the_others():
     ],
 )
 def test_labels_tell_the_values_apart(rule, labels):
-    assert td.train(WALK, rule, steps=1, engine="tensor").summary[["steps"]].to_dataframe().index.unique(0).tolist() == labels
+    assert (
+        td.train(WALK, rule, steps=1, engine="tensor").summary[["steps"]].to_dataframe().index.unique(0).tolist()
+        == labels
+    )
 
 
 def test_sweeps_along_one_axis_move_together():
@@ -156,7 +159,10 @@ def test_a_frame_has_a_row_for_each_point(tmp_path):
     result = td.train(MDP, rule, seeds=2, episodes=4, record=["return", {"q": lambda q: q[:, 0, :2]}])
     frame = result.to_frame()
     assert list(frame) == ["rule", "trial", "alpha", "seed", "episode", "return", "q_0", "q_1"]
-    assert_array_equal(frame.set_index(["rule", "trial", "seed", "episode"]).loc["b", 1, 0, 3]["q_1"], result.curves["q"][1, 1, 0, 2, 1])
+    assert_array_equal(
+        frame.set_index(["rule", "trial", "seed", "episode"]).loc["b", 1, 0, 3]["q_1"],
+        result.curves["q"][1, 1, 0, 2, 1],
+    )
     result.to_csv(tmp_path / "summary.csv", "summary")
     table = pd.read_csv(tmp_path / "summary.csv")
     assert table["rule"].tolist() == ["'=1+1"] * 4 + ["b"] * 4

@@ -1,19 +1,24 @@
 """What learning by acting needs of an environment, a rule, a policy and features together."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
+from torch import Tensor
 
+from torchtd.envs import Batch
 from torchtd.envs.base import Environment
 from torchtd.errors import SettingError
 from torchtd.experience import Simulation
-from torchtd.features import Features, Table
+from torchtd.features import Features, Space, Table
 from torchtd.job import Settings
 from torchtd.noise import Noise
-from torchtd.policies import EpsilonGreedy, Fixed, Policy, check_fixed
+from torchtd.policies import EpsilonGreedy, Fixed, Policy, check_fixed, within_available
+from torchtd.primitives import in_range
 from torchtd.rules import Rule
-from torchtd.settings import check_kind
+from torchtd.rules.targets import check_target
+from torchtd.settings import check_kind, replace_settings, values_of
 from torchtd.state import State
 
 
@@ -27,9 +32,19 @@ class Parts(NamedTuple):
 def fit_together(env: Environment, rule: Rule, policy: Policy | None, features: Features | None) -> Parts:
     """Fill in the defaults, and check that the parts suit each other. No setting that changes a shape may be swept."""
     policy, learns_actions = _choose_policy(env, rule, policy)
+    policy, n_actions = within_available(policy, env), env.n_actions if learns_actions else 0
+    check_target(rule, policy, env.n_observations, env.n_actions, learns_actions)
     features = Table() if features is None else features
     check_kind("features", features, Features, "td.Table()")
-    return Parts(policy, features, features.count(env.n_observations), env.n_actions if learns_actions else 0)
+    features = features.over(space_of(env, n_actions))
+    return Parts(policy, features, features.count(env.n_observations), n_actions)
+
+
+def space_of(env: Environment, n_actions: int) -> Space:
+    def example() -> Tensor:
+        return Batch(replace_settings(env, lambda path, value, real: values_of(value)[0]), 2).obs
+
+    return Space(env.n_observations, env.bounds, example, n_actions)
 
 
 def _choose_policy(env: Environment, rule: Rule, policy: Policy | None) -> tuple[Policy | None, bool]:
@@ -51,12 +66,18 @@ class Acting:
     budget: int
     may_stick: bool
 
-    def experience(self, state: State, bound: Settings, learners: np.ndarray, noise: Noise) -> Simulation:
+    def experience(
+        self, state: State, bound: Settings, learners: np.ndarray, noise: Noise, with_prob: bool
+    ) -> Simulation:
         assert bound.env is not None
-        return Simulation(state, bound.env, bound.policy, bound.max_episode_steps, bound.rule.on_policy, noise)
+        policy, limit = bound.policy, bound.max_episode_steps
+        return Simulation(state, bound.env, policy, limit, noise, bound.rule.on_policy, with_prob)
 
     def episodes(self, learners: np.ndarray) -> int:
         return self.budget
 
-    def allowed(self, learners: np.ndarray) -> None:
-        return None
+    def allowed(self, state: State, bound: Settings, learners: np.ndarray) -> Callable[[Tensor], Tensor] | None:
+        if bound.env is None or bound.env.available is None:
+            return None
+        available = bound.env.available.to(state.device)
+        return lambda obs: available[in_range(obs.long(), len(available), "an observation of the env")]

@@ -7,13 +7,16 @@ import torch
 from torch import Tensor
 
 from torchtd.budget import Clock, EpisodeBudget, StepBudget
+from torchtd.errors import SettingError
+from torchtd.features import Network, Table
 from torchtd.memory import Memory
 from torchtd.noise import Noise, stream_keys
 from torchtd.recording import Recorder
+from torchtd.schedules import VisitDecay
 from torchtd.settings import Sweep, changed
 from torchtd.state import State
 from torchtd.step import Learners
-from torchtd.weights import Weights
+from torchtd.weights import Layout, new_weights
 
 if TYPE_CHECKING:
     from torchtd.job import Job
@@ -28,16 +31,28 @@ def assemble(job: "Job", state: State, numbers: np.ndarray, exact: Tensor | None
     rule = bound.rule
     if rule.gamma is None and bound.env is not None:
         rule = changed(rule, {"gamma": bound.env.gamma})
-    seeds = torch.from_numpy(job.grid.seeds(numbers))
-    keys = stream_keys(seeds[:, None], torch.arange(state.envs)).ravel()
+    step_sizes = rule.alpha if isinstance(rule.alpha, VisitDecay) else None
+    if step_sizes:
+        if not isinstance(bound.features, Table):
+            raise SettingError(
+                "alpha=VisitDecay() counts the visits to a table's entries, so it needs features=Table()"
+            )
+        rule = changed(rule, {"alpha": state.setting("alpha", 1.0, state.dtype)})
+    seeds = job.grid.seeds(numbers)
+    keys = stream_keys(torch.from_numpy(seeds)[:, None], torch.arange(state.envs)).ravel()
     noise = Noise(state.constant(keys, torch.int64), state.dtype)
-    values = Weights(state, bound.features, job.n_features, job.n_actions, bound.init, job.update)
-    if (allowed := job.source.allowed(numbers)) is not None:
-        values.allowed = state.adopt(allowed)
-    memory, clock = Memory(values), Clock(state)
+    init = bound.features.initial(seeds) if isinstance(bound.features, Network) else bound.init
+    if isinstance(bound.features, Network) and settings.init != 0:
+        raise SettingError("init cannot be a number for a Network, whose factory makes its first weights")
+    allowed = job.source.allowed(state, bound, numbers)
+    values = new_weights(
+        Layout(state, bound.features, job.n_features, job.n_actions, init, job.update, allowed, step_sizes)
+    )
+    clock = Clock(state)
     budget = StepBudget(state, clock) if job.unit == "step" else _episode_budget(job, state, clock, numbers)
-    experience = job.source.experience(state, bound, numbers, noise)
+    experience = job.source.experience(state, bound, numbers, noise, settings.rule.needs_prob)
     recorder = Recorder(state, job.metrics, job.budget, job.bins, values, exact)
+    memory = Memory(values, experience.observation)
     kept = job.settings.rule.memory(memory)
     budget.aim(job.budget)
     return Learners(state, rule, memory, kept, experience, noise, clock, budget, recorder)

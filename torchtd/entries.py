@@ -24,6 +24,10 @@ class Entries:
         """Replace the columns at each environment's `index` by `update(*columns)`, all of shape [env, 1]."""
         raise NotImplementedError
 
+    def at(self, index: Tensor) -> Sequence[Tensor]:
+        """The columns at each environment's `index`, all of shape [env, 1]."""
+        raise NotImplementedError
+
     def each(self, update: EntryUpdate, where: Tensor | None = None) -> None:
         """Replace the columns of every entry that is not all zero by `update(index, live, *columns)`."""
         raise NotImplementedError
@@ -46,6 +50,9 @@ class DenseEntries(Entries):
         index = in_range(index, self._index.shape[1], "an entry")
         self._assign((self._index == index[:, None]) & self._lanes()[:, None], update(*self._columns))
 
+    def at(self, index: Tensor) -> Sequence[Tensor]:
+        return [column.gather(1, index[:, None]) for column in self._columns]
+
     def each(self, update: EntryUpdate, where: Tensor | None = None) -> None:
         lanes = self._lanes(where)[:, None]
         self._assign(lanes, update(self._index, any_nonzero(self._columns) & lanes, *self._columns))
@@ -66,17 +73,23 @@ class SparseEntries(Entries):
         self._lists = Lists(state, size, columns)
 
     def visit(self, index: Tensor, update: Callable[..., Sequence[Tensor]]) -> None:
-        lanes = self._lanes()
-        place = self._lists.find(in_range(index, self._lists.size, "an entry"), lanes)[:, None]
+        lanes, place = self._lanes(), self._place(index)
         before = [column.gather(1, place) for column in self._lists.columns]
         for column, new, old in zip(self._lists.columns, update(*before), before, strict=True):
             column.scatter_(1, place, torch.where(lanes[:, None], new, old))
+
+    def at(self, index: Tensor) -> Sequence[Tensor]:
+        place = self._place(index)
+        return [column.gather(1, place) for column in self._lists.columns]
 
     def each(self, update: EntryUpdate, where: Tensor | None = None) -> None:
         self._lists.each(update, self._lanes(where))
 
     def clear(self, where: Tensor) -> None:
         self._lists.length.masked_fill_(self._lanes(where)[:, None], 0)
+
+    def _place(self, index: Tensor) -> Tensor:
+        return self._lists.find(in_range(index, self._lists.size, "an entry"), self._lanes())[:, None]
 
 
 def new_entries(state: State, size: int, columns: int) -> Entries:

@@ -13,15 +13,17 @@ from torchtd.errors import SettingError
 from torchtd.noise import Noise
 from torchtd.policies import Policy
 from torchtd.primitives import when
-from torchtd.rules import Transition
+from torchtd.rules.base import ActionValues, Transition
 from torchtd.schedules import scheduled
 from torchtd.settings import Setting
 from torchtd.state import State, Variable
-from torchtd.weights import Weights
 
 
 class Experience(Protocol):
-    def advance(self, clock: Clock, noise: Noise, values: Weights, gamma: Tensor) -> Transition:
+    def observation(self) -> Tensor:
+        """What each environment shows now."""
+
+    def advance(self, clock: Clock, noise: Noise, values: ActionValues, gamma: Tensor) -> Transition:
         """Take one step."""
 
     def restart(self, done: Tensor, noise: Noise) -> None:
@@ -38,37 +40,51 @@ class Simulation:
     """An on-policy rule commits to its next action before its update. Any other action is chosen when it is due."""
 
     def __init__(
-        self, state: State, env: Environment, policy: Policy | None, limit: Setting, on_policy: bool, noise: Noise
+        self,
+        state: State,
+        env: Environment,
+        policy: Policy | None,
+        limit: Setting,
+        noise: Noise,
+        on_policy: bool,
+        with_prob: bool,
     ) -> None:
         self._env, self._policy = env, policy
         self._limit = None if limit is None else state.constant(limit, torch.int64)
         self._parts = map_state(lambda part: Variable(state, part), start(env, noise))
         self._committed = Variable(state, noise.full(0)) if on_policy and policy else None
         self._fresh = Variable(state, noise.full(True))  # at an episode's start, where nothing is committed yet
-        self._on_policy = on_policy
+        self._prob = Variable(state, noise.full(1.0)) if with_prob and self._committed else None
+        self._on_policy, self._with_prob = on_policy, with_prob
 
     def observation(self) -> Tensor:
         return observe(self._env, map_state(Variable.get, self._parts))
 
-    def advance(self, clock: Clock, noise: Noise, values: Weights | None, gamma: Tensor) -> Transition:
+    def advance(self, clock: Clock, noise: Noise, values: ActionValues | None, gamma: Tensor) -> Transition:
         before = map_state(Variable.get, self._parts)
         obs, steps, episodes = observe(self._env, before), clock.steps.get(), clock.episodes.get()
 
-        def choose(obs: Tensor, steps: Tensor, noise: Noise) -> Tensor:
-            if self._policy is None:
-                return noise.full(0)
-            blank = noise.full(0.0)[:, None].expand(-1, self._env.n_actions)
-            seen = values.read_all(obs) if values and self._policy.reads_values else blank
-            return _act(scheduled(self._policy, steps, episodes), obs, seen, noise)
+        def policy_at(steps: Tensor) -> Policy | None:
+            return self._policy and scheduled(self._policy, steps, episodes)
 
-        if committed := self._committed:
-            when(self._fresh.get(), lambda fresh: committed.set(choose(obs, steps, noise), fresh))
-        action = committed.get() if committed else choose(obs, steps, noise)
+        def choose(obs: Tensor, steps: Tensor, noise: Noise) -> tuple[Tensor, Tensor | None]:
+            if (policy := policy_at(steps)) is None:
+                return noise.full(0), None
+            blank = noise.full(0.0)[:, None].expand(-1, self._env.n_actions)
+            seen = values.read_all(obs) if values and policy.reads_values else blank
+            action = _act(policy, obs, seen, noise)
+            return action, policy.chances(obs, seen).gather(1, action[:, None])[:, 0] if self._with_prob else None
+
+        if self._committed:
+            when(self._fresh.get(), lambda fresh: self._commit(*choose(obs, steps, noise), fresh))
+            action, prob = self._committed.get(), self._prob and self._prob.get()
+        else:
+            action, prob = choose(obs, steps, noise)
         after, reward, terminated = move(self._env, before, action, noise)
         next_obs = observe(self._env, after)
-        next_action = choose(next_obs, steps + 1, noise.after()) if self._on_policy else None
-        if committed and next_action is not None:
-            committed.set(next_action)
+        next_action, next_prob = choose(next_obs, steps + 1, noise.after()) if self._on_policy else (None, None)
+        if self._committed:
+            self._commit(next_action, next_prob)
             self._fresh.set(False)
         map_state(Variable.set, self._parts, after)
         truncated = noise.full(False) if self._limit is None else (clock.age() + 1 >= self._limit) & ~terminated
@@ -82,12 +98,20 @@ class Simulation:
             next_obs=next_obs,
             next_action=next_action,
             truncated=truncated,
+            prob=prob,
+            policy=policy_at(steps),
+            n_actions=self._env.n_actions,
         )
 
     def restart(self, done: Tensor, noise: Noise) -> None:
         map_state(lambda part, first: part.set(first, done), self._parts, start(self._env, noise))
         if self._committed:
             self._fresh.set(True, done)
+
+    def _commit(self, action: Tensor | None, prob: Tensor | None, where: Tensor | None = None) -> None:
+        for variable, value in (self._committed, action), (self._prob, prob):
+            if variable and value is not None:
+                variable.set(value, where)
 
 
 def _act(policy: Policy, obs: Tensor, values: Tensor, noise: Noise) -> Tensor:
@@ -109,19 +133,27 @@ class Log:
     next_action: Tensor
     terminated: Tensor
     truncated: Tensor
+    prob: Tensor | None
 
 
 class Replay:
     """Each lane reads the log from its own first row onwards."""
 
-    def __init__(self, state: State, log: Log, first: np.ndarray) -> None:
+    def __init__(self, state: State, log: Log, first: np.ndarray, policy: Policy | None, n_actions: int) -> None:
         self._log, self._first = log, state.constant(first, torch.int64)
+        self._policy, self._n_actions = policy, n_actions
 
-    def advance(self, clock: Clock, noise: Noise, values: Weights, gamma: Tensor) -> Transition:
+    def observation(self) -> Tensor:
+        return _widened(self._log.obs[self._first])
+
+    def advance(self, clock: Clock, noise: Noise, values: ActionValues, gamma: Tensor) -> Transition:
         row = (self._first + clock.steps.get()).clamp(max=len(self._log.obs) - 1)  # a lane that has stopped still reads
-        step = {name: column[row] for name, column in vars(self._log).items()}
-        step |= {name: step[name].long() for name in ("obs", "action", "next_obs", "next_action")}
-        return _transition(noise, gamma, **step)
+        step = {name: None if column is None else _widened(column[row]) for name, column in vars(self._log).items()}
+        return _transition(noise, gamma, policy=self._policy, n_actions=self._n_actions, **step)  # type: ignore[arg-type]
 
     def restart(self, done: Tensor, noise: Noise) -> None:
         pass
+
+
+def _widened(column: Tensor) -> Tensor:
+    return column.long() if column.dtype == torch.int32 else column

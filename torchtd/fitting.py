@@ -1,31 +1,27 @@
 """td.fit: learning from recorded episodes."""
 
 import dataclasses
-import functools
-import math
 import os
 from typing import Any
 
-import numpy as np
 import torch
-from torch import Tensor
 
 from torchtd import storage
 from torchtd.devices import check_device, check_dtype, plain_tensors
 from torchtd.engines import ENGINES
-from torchtd.episodes import UNKNOWN, Episodes
+from torchtd.episodes import Episodes
 from torchtd.errors import SettingError
-from torchtd.experience import Log, Replay
-from torchtd.features import Table
+from torchtd.features import Features, Table
+from torchtd.gathering import over_variants
 from torchtd.job import MAX_BINS, Job, Settings
+from torchtd.logged import Logged
 from torchtd.metrics import parse_record
-from torchtd.noise import Noise
-from torchtd.result import Result, logged_actions
-from torchtd.rules import Rule
+from torchtd.policies import EpsilonGreedy
+from torchtd.result import Result
+from torchtd.rules import LSTD, ExpectedSarsa, Rule
 from torchtd.runner import engine_for, run
 from torchtd.settings import Setting, check_choice, check_count, check_kind
-from torchtd.state import State
-from torchtd.sweep import Axis, Grid, on_device
+from torchtd.sweep import Axis, Grid
 
 
 @plain_tensors
@@ -33,6 +29,7 @@ def fit(
     episodes: Episodes,
     rule: Rule,
     *,
+    features: Features | None = None,
     update: str = "step",
     init: Setting = 0.0,
     record: Any = None,
@@ -50,12 +47,10 @@ def fit(
             one pass. "batch" gives the values at which repeated presentation of the whole set settles.
     """
     check_kind("episodes", episodes, Episodes, "td.Episodes.from_frame(frame)")
-    check_kind("rule", rule, Rule, "td.TD()")
     check_choice("update", update, ("step", "episode", "batch"))
     check_choice("engine", engine, ENGINES)
-    if episodes.states is None:
-        raise SettingError("episodes must have whole numbers or labels as their states")
-    settings = Settings(None, rule, None, Table(), init).checked()
+    dtype, device = check_dtype(dtype), check_device(device)
+    settings = Settings(None, rule, None, Table() if features is None else features, init)
     grid = Grid.over(settings, Axis("dataset", episodes.datasets) if episodes.datasets else Axis("seed", range(1)))
     metrics, probes = parse_record(record, grid)
     if "rms" in metrics:
@@ -64,85 +59,52 @@ def fit(
         )
     if probes and update == "batch":
         raise SettingError("record cannot follow the weights under update='batch', which has only a final answer")
-    n_actions, dtype, device = _action_count(episodes, rule), check_dtype(dtype), check_device(device)
-    working = (torch.float64, torch.device("cpu")) if update == "batch" else (dtype, device)
-    source = Logged(episodes, n_actions, *working)
-    job = Job(
-        settings=settings,
-        grid=grid,
-        source=source,
-        n_features=len(episodes.states),
-        n_actions=n_actions,
-        envs=1,
-        unit="episode",
-        budget=int(source.counts.max()),
-        bins=min(check_count("bins", bins, MAX_BINS), int(source.counts.max())),
-        update=update,
-        metrics=metrics,
-        dtype=working[0],
-        device=working[1],
-    )
-    job.miniature(2, 1)  # refuses what would not fit, before anything large is made
-    with storage.saving(out) as write:
-        if update == "batch":
+
+    def one(settings: Settings, grid: Grid) -> Result:
+        # Least squares is a batch method already.
+        mode = "step" if update == "batch" and isinstance(settings.rule, LSTD) else update
+        working = (torch.float64, torch.device("cpu")) if mode == "batch" else (dtype, device)
+        check_kind("rule", settings.rule, Rule, "td.TD()")
+        source = Logged(episodes, settings.rule, *working)
+        job = _job(settings, grid, source, mode, metrics, check_count("bins", bins, MAX_BINS))
+        job.miniature(2, 1)  # refuses what would not fit, before anything large is made
+        if mode == "batch":
             from torchtd.settling import settle  # scipy is loaded only here
 
-            result = settle(job, source.log, source.dataset_of_row, source.visits, engine, progress)
+            result = settle(job, source, engine, progress)
             result.stored_weights = result.weights.to(dtype).to(device)
         else:
             result = run(job, engine_for(job, engine), progress, probes)
         result.visits, result.states = source.visits, episodes.states
-        result.actions = episodes.actions if n_actions else None
+        result.actions = episodes.actions if source.n_actions else None
+        return result
+
+    with storage.saving(out) as write:
+        result = over_variants(settings, grid, one)
         write(result)
     return result
 
 
-def _action_count(episodes: Episodes, rule: Rule) -> int:
-    if not rule.learns_actions(episodes.actions is not None, fixed_policy=False):
-        return 0
-    if episodes.actions is None or episodes.next_action is None:
-        raise SettingError(f"rule {type(rule).__name__} learns action values, but the episodes have no action column")
-    if rule.on_policy and (episodes.next_action[episodes.truncated] == UNKNOWN).any():
-        raise SettingError(f"rule {type(rule).__name__} needs next_action wherever an episode is cut short")
-    return len(episodes.actions)
-
-
-@dataclasses.dataclass
-class Logged:
-    """Recorded episodes as the source of a job. A learner's dataset is its place on the grid's last axis."""
-
-    recorded: Episodes
-    n_actions: int
-    dtype: torch.dtype
-    device: torch.device
-    may_stick = False
-
-    def __post_init__(self) -> None:
-        steps, blank = self.recorded, np.zeros_like(self.recorded.state)
-        self.counts = np.bincount(steps.dataset)
-        self.dataset_of_row = np.repeat(steps.dataset, steps.lengths)
-        self._first = steps.starts[np.cumsum(self.counts) - self.counts]
-        numbers = steps.state, steps.action, steps.next_state, steps.next_action
-        obs, action, next_obs, next_action = (
-            torch.from_numpy((blank if column is None else column.clip(0)).astype(np.int32)) for column in numbers
-        )
-        reward, terminated, truncated = map(torch.from_numpy, (steps.reward, steps.terminated, steps.truncated))
-        log = Log(obs, action, reward, next_obs, next_action, terminated, truncated)
-        self.log: Log = on_device(log, self.dtype, self.device)
-
-    @functools.cached_property
-    def visits(self) -> Tensor:
-        shape = (len(self.counts), len(self.recorded.states or ()), *([self.n_actions] if self.n_actions else []))
-        places = (self.dataset_of_row, self.recorded.state, self.log.action.cpu().numpy())[: len(shape)]
-        return torch.from_numpy(np.bincount(np.ravel_multi_index(places, shape), minlength=math.prod(shape))).view(
-            shape
-        )
-
-    def experience(self, state: State, bound: Settings, learners: np.ndarray, noise: Noise) -> Replay:
-        return Replay(state, self.log, self._first[learners % len(self.counts)])
-
-    def episodes(self, learners: np.ndarray) -> np.ndarray:
-        return self.counts[learners % len(self.counts)]
-
-    def allowed(self, learners: np.ndarray) -> Tensor | None:
-        return logged_actions(self.visits[learners % len(self.counts)]).to(self.device) if self.n_actions else None
+def _job(settings: Settings, grid: Grid, source: Logged, update: str, metrics: tuple[str, ...], bins: int) -> Job:
+    check_kind("features", settings.features, Features, "td.Table()")
+    space = source.space()
+    if space.n_observations is None and isinstance(settings.features, Table):
+        raise SettingError("these episodes have continuous states: pass features, such as td.Tiles()")
+    # The log does not say what policy acted, so an expectation is under the default one.
+    policy = EpsilonGreedy() if isinstance(settings.rule, ExpectedSarsa) and settings.rule.target is None else None
+    settings = dataclasses.replace(settings, policy=policy, features=settings.features.over(space)).checked()
+    return Job(
+        settings=settings,
+        grid=grid,
+        source=source,
+        n_features=settings.features.count(space.n_observations),
+        n_actions=source.n_actions,
+        envs=1,
+        unit="episode",
+        budget=int(source.counts.max()),
+        bins=min(bins, int(source.counts.max())),
+        update=update,
+        metrics=metrics,
+        dtype=source.dtype,
+        device=source.device,
+    )

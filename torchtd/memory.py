@@ -1,73 +1,122 @@
 """What a rule may keep besides its values."""
 
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
 import torch
 from torch import Tensor
 
+from torchtd import primitives
 from torchtd.entries import Entries, new_entries
-from torchtd.features import Table
+from torchtd.errors import SettingError
+from torchtd.features import Features, Table
+from torchtd.history import Cells, History
 from torchtd.settings import check_choice
-from torchtd.state import State, Variable
-from torchtd.traces import DecayingTrace, OneStepTrace, Trace
-from torchtd.weights import Weights
+from torchtd.state import Variable
+from torchtd.traces import KINDS, DenseTrace, OneStepTrace, SparseTrace, Trace
+from torchtd.weights import DenseWeights, SparseWeights, Totals, Weights, new_weights
 
-TRACES = ("accumulating", "replacing")
+Repeat = Callable[[Tensor, Callable[[Tensor], None]], None]
 
 
-class Totals:
-    """A 64-bit sum for each weight, over all of a learner's environments."""
-
-    def __init__(self, state: State, size: int, dtype: torch.dtype) -> None:
-        self._state, self.flat = state, state.zeros(size, dtype=dtype, per_learner=True)
-
-    def at(self, index: Tensor) -> Tensor:
-        return self._state.gather(self.flat, index)
-
-    def add(self, index: Tensor, amount: Tensor, live: Tensor) -> None:
-        amount = torch.where(live, amount, 0).to(self.flat.dtype)
-        self._state.accumulate(self.flat, index, amount)
+@dataclasses.dataclass(frozen=True)
+class _Constant(Features):
+    def active(self, obs: Tensor) -> Tensor:
+        return torch.zeros(len(obs), 1, dtype=torch.int64, device=obs.device)
 
 
 class Memory:
     """Handed to `Rule.memory`. What it makes is batched, shared, saved and stopped along with the values."""
 
-    def __init__(self, values: Weights) -> None:
-        self.values = values
+    def __init__(self, values: Weights, observation: Callable[[], Tensor]) -> None:
+        self.values, self._state, self._observation = values, values.state, observation
         self.tabular = isinstance(values.features, Table)
-        self.episodic: list[Weights | DecayingTrace] = [values]
+        self.episodic: list[Weights | Trace | History] = [values]
 
     def weights(self, init: float = 0.0, per_action: bool = True) -> Weights:
-        """Another array like the values. With `per_action=False` it has no action axis."""
-        like = self.values
-        made = Weights(like.state, like.features, like.count, like.actions * per_action, init, like.update)
-        made.allowed = like.allowed
-        self.episodic.append(made)
-        return made
+        """Another array over the same features. With `per_action=False` it has no action axis."""
+        self.require_linear("a rule with a second kind of weights")
+        return self._weights(init=init, actions=self.values.actions * per_action, step_sizes=None)
+
+    def more_values(self) -> Weights:
+        """Another estimate of the values, with the same start and its own visit counts."""
+        return self._weights()
+
+    def number(self, init: float = 0.0) -> Weights:
+        """One weight for each learner, which every observation reads and adds to."""
+        return self._weights(features=_Constant(), count=1, actions=0, init=init, step_sizes=None)
 
     def trace(self, kind: str = "accumulating", of: Weights | None = None) -> Trace:
         """An eligibility trace for the values, or for the weights `of`."""
-        check_choice("trace", kind, TRACES)
-        made = DecayingTrace(of or self.values, replacing=kind == "replacing")
-        self.episodic.append(made)
-        return made
+        check_choice("trace", kind, KINDS)
+        weights = of or self.values
+        if kind != "accumulating" and not weights.features.binary:
+            raise SettingError(
+                f"trace={kind!r} needs features that are 0 or 1, and those of {type(weights.features).__name__} "
+                "are not: use 'accumulating' or 'true-online'"
+            )
+        assert isinstance(weights, SparseWeights | DenseWeights)
+        made = SparseTrace(weights, kind) if isinstance(weights, SparseWeights) else DenseTrace(weights, kind)
+        return self._episodic(made)
 
     def one_step_trace(self) -> Trace:
         """A trace for the values that forgets everything after each update, and costs nothing."""
         return OneStepTrace(self.values)
 
+    def history(self, longest: int | None = None) -> History:
+        """The steps of each environment's present episode, or only the latest `longest`."""
+        return self._episodic(History(self._state, self._observation(), self.values.actions > 0, longest))
+
     def entries(self, columns: int) -> Entries:
         """For each environment, `columns` numbers for each weight that it has touched."""
-        return new_entries(self.values.state, self.values.size, columns)
+        return new_entries(self._state, self.values.size, columns)
 
-    def totals(self, whole: bool) -> Totals:
-        state = self.values.state
-        return Totals(state, self.values.size, torch.int64 if whole else state.wide)
+    def totals(self, size: int, whole: bool = False) -> Totals:
+        return Totals(self._state, size, torch.int64 if whole else self._state.wide)
+
+    def cells(self, size: int, whole: bool = False) -> Cells:
+        """An array of zeros for each environment, of any size."""
+        return Cells(self._state, size, torch.int32 if whole else self._state.dtype)
 
     def variable(self, init: float = 0.0, *shape: int) -> Variable:
         """A number, or an array of `shape`, for each environment. An int gives int64."""
-        state = self.values.state
+        state = self._state
         dtype = state.dtype if isinstance(init, float) else None
         return Variable(state, torch.full((state.lanes, *shape), init, dtype=dtype, device=state.device))
+
+    def loop(self, most: int | None = None, rare: bool = False) -> Repeat:
+        """A function `repeat(count, block)`, which calls `block(number)` for each number below an environment's count.
+
+        An environment whose count is used up changes nothing. Only what this memory made carries over between rounds.
+        `most` is a bound on the count, and `rare` says that it is 0 at most steps.
+        """
+        state, size = self._state, self.values.size
+        # Only pending updates grow inside a loop, and they cannot outnumber the weights.
+        bound = min(most or size, size) if self.values.update == "episode" else None
+
+        def repeat(count: Tensor, block: Callable[[Tensor], None]) -> None:
+            def one_round(number: Tensor, going: Tensor) -> None:
+                state.active = going
+                block(number)
+
+            outer, count = state.active, count.int()
+            primitives.repeat(count if outer is None else torch.where(outer, count, 0), one_round, rare, bound)
+            state.active = outer
+
+        return repeat
+
+    def require_linear(self, what: str) -> None:
+        if not self.values.features.linear:
+            raise SettingError(f"{what} needs values that are linear in the weights, and a Network's are not")
 
     def end_episode(self, done: Tensor) -> None:
         for part in self.episodic:
             part.end_episode(done)
+
+    def _weights(self, **differences: Any) -> Weights:
+        return self._episodic(new_weights(self.values.layout._replace(**differences)))
+
+    def _episodic(self, part: Any) -> Any:
+        self.episodic.append(part)
+        return part

@@ -13,6 +13,7 @@ from torchtd.features import Table
 from torchtd.job import Job
 from torchtd.predicting import predict
 from torchtd.recording import EPISODE_METRICS, mean_square
+from torchtd.rules import Rule
 from torchtd.runner import Probe
 from torchtd.sweep import RESERVED, Grid
 
@@ -53,7 +54,8 @@ def rms_recording(job: Job, required: bool) -> tuple[dict[str, Probe], Tensor | 
             warn(f"the run has no 'rms' curve: {error}")
         return {}, None
     features = job.settings.features
-    if isinstance(features, Table) and job.envs == 1 and job.n_features <= DENSE_LIMIT:
+    in_step = type(job.settings.rule).finish is Rule.finish
+    if in_step and isinstance(features, Table) and job.envs == 1 and job.n_features <= DENSE_LIMIT:
         return {}, exact
     every = torch.arange(exact.shape[1], device=job.device)
 
@@ -69,7 +71,7 @@ def _exact_values(job: Job) -> Tensor:
     if job.n_actions:
         raise SettingError("it measures state values, and this rule learns action values")
     exact, learners = None, np.arange(job.grid.size)
-    for group in job.grid.groups(learners, ("env",), ("policy",), ("rule", "gamma")):
+    for group in job.grid.groups(learners, ("env",), ("policy",), ("rule", "gamma"), ("rule", "target")):
         settings = job.grid.pick(job.settings, int(group[0]))
         mdp = settings.env.model() if settings.env else None
         if settings.env is None or mdp is None:
@@ -79,7 +81,7 @@ def _exact_values(job: Job) -> Tensor:
         from torchtd.exact import evaluate  # scipy is loaded only here
 
         gamma = settings.env.gamma if settings.rule.gamma is None else settings.rule.gamma
-        values = evaluate(mdp, settings.policy, gamma=gamma).v
+        values = evaluate(mdp, getattr(settings.rule, "target", None) or settings.policy, gamma=gamma).v
         if not values.isfinite().all():
             raise NeverTerminates("some exact values are not finite")
         if exact is None:

@@ -68,6 +68,10 @@ class Noise:
         """The same step's noise, with purposes that cannot collide with those outside `scope`."""
         return Noise(self.counter, self.dtype, f"{self.scope}{scope}/")
 
+    def branch(self, number: Tensor) -> "Noise":
+        """Noise of its own for each round of a loop within the step."""
+        return Noise(stream_keys(self.counter, number.long()), self.dtype, self.scope)
+
     def bits(self, count: int, purpose: str = "") -> Tensor:
         """Whole numbers below 2**count, for a count of up to 63."""
         return _top(mix(self.counter + _offset(self.scope + purpose)), count)

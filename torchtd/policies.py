@@ -1,18 +1,21 @@
 """Policies: how actions are chosen."""
 
 import dataclasses
+import math
 from typing import Any, ClassVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from torchtd.envs import FiniteMDP
+from torchtd.arithmetic import MOST_HALVINGS, halved
+from torchtd.envs import Environment, FiniteMDP
 from torchtd.errors import SettingError
 from torchtd.noise import Noise
-from torchtd.primitives import in_range
+from torchtd.primitives import in_range, ordered_sum
 from torchtd.sampling import Sampler
-from torchtd.settings import Component, Setting, derived, is_number, setting
+from torchtd.settings import Component, Setting, Varying, derived, require_single, setting
+from torchtd.sweep import repeated
 
 
 @dataclasses.dataclass(frozen=True)
@@ -22,8 +25,15 @@ class Policy(Component):
     reads_values: ClassVar[bool] = False
 
     def choose(self, obs: Tensor, values: Tensor, noise: Noise) -> Tensor:
-        """`values` is [env, action]: the learner's action values if `reads_values`, and zeros otherwise."""
+        """`values` is [env, action]: the learner's action values if `reads_values`, and zeros otherwise.
+
+        An action that is not available has the value -infinity.
+        """
         raise NotImplementedError
+
+    def chances(self, obs: Tensor, values: Tensor) -> Tensor:
+        """The chance that `choose` gives each action, [env, action], for expectations and importance sampling."""
+        raise SettingError(f"this rule needs the chances of the actions: give {type(self).__name__} a chances() method")
 
     def table(self, n_observations: int, n_actions: int) -> np.ndarray:
         """The chance of each action for each observation, from which exact values are computed."""
@@ -31,10 +41,36 @@ class Policy(Component):
             f"policy {type(self).__name__} has no fixed table of probabilities: pass td.Fixed or td.Uniform"
         )
 
+    def fixed(self, values: Tensor) -> "Fixed":
+        """This policy on action values [observation, action] that no longer change."""
+        require_single(self, "fixed()")
+        for name in (name for name, part in vars(self).items() if isinstance(part, Varying)):
+            raise SettingError(f"{name} must be one number to fix a policy, got {getattr(self, name)!r}")
+        values = torch.as_tensor(values).double().cpu()
+        bound = repeated(self, len(values), values.dtype, values.device)
+        return Fixed(bound.chances(torch.arange(len(values)), values))
+
 
 def greedy(values: Tensor) -> Tensor:
     """Which actions are best, ties included. A row with NaN has them all, so that a choice is always valid."""
     return ~(values < values.amax(-1, keepdim=True))
+
+
+def available(values: Tensor) -> Tensor:
+    """Which actions can be taken. A row that has diverged to -infinity has them all."""
+    return (values != -torch.inf) | greedy(values)
+
+
+def evenly(among: Tensor, dtype: torch.dtype) -> Tensor:
+    """Equal chances for the actions of a mask."""
+    return among.to(dtype) / among.sum(-1, keepdim=True, dtype=torch.int32).to(dtype)
+
+
+def draw(tickets: Tensor, noise: Noise) -> Tensor:
+    """An action with a chance in proportion to its whole number of tickets."""
+    rank = tickets.cumsum(1, dtype=torch.int32)
+    chosen = noise.integer(rank[:, -1], "choose").int()
+    return (rank[:, :-1] <= chosen[:, None]).sum(1, dtype=torch.int32).long()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,17 +81,33 @@ class EpsilonGreedy(Policy):
     epsilon: Setting = setting(0.1, low=0, high=1, help="chance of a random action")
 
     def choose(self, obs: Tensor, values: Tensor, noise: Noise) -> Tensor:
-        candidates = greedy(values) | (noise.uniform("explore") < self.epsilon)[:, None]
-        rank = candidates.cumsum(1, dtype=torch.int32)
-        chosen = noise.integer(rank[:, -1], "choose").int()
-        return (rank[:, :-1] <= chosen[:, None]).sum(1, dtype=torch.int32).long()
+        exploring = (noise.uniform("explore") < self.epsilon)[:, None]
+        return draw(greedy(values) | (exploring & (values != -torch.inf)), noise)
 
-    def fixed(self, values: Tensor) -> "Fixed":
-        """This policy on action values [observation, action] that no longer change."""
-        if not is_number(self.epsilon):
-            raise SettingError(f"epsilon must be one number to fix a policy, got {self.epsilon!r}")
-        best = greedy(torch.as_tensor(values)).double()
-        return Fixed((1 - self.epsilon) * best / best.sum(-1, keepdim=True) + self.epsilon / best.shape[-1])
+    def chances(self, obs: Tensor, values: Tensor) -> Tensor:
+        epsilon = self.epsilon[:, None]
+        return (1 - epsilon) * evenly(greedy(values), values.dtype) + epsilon * evenly(available(values), values.dtype)
+
+
+@dataclasses.dataclass(frozen=True)
+class Softmax(Policy):
+    """Takes each action with a chance in proportion to exp(value / temperature)."""
+
+    reads_values: ClassVar[bool] = True
+    temperature: Setting = setting(1.0, low=0, help="higher explores more; 0 is greedy")
+
+    def choose(self, obs: Tensor, values: Tensor, noise: Noise) -> Tensor:
+        return draw((self._odds(values) * 2.0 ** (31 - values.shape[1].bit_length())).int(), noise)
+
+    def chances(self, obs: Tensor, values: Tensor) -> Tensor:
+        odds = self._odds(values)
+        return odds / ordered_sum(odds)[:, None]
+
+    def _odds(self, values: Tensor) -> Tensor:
+        """Against a best action."""
+        halvings = (values.amax(1, keepdim=True) - values) / (self.temperature[:, None] * math.log(2))
+        possible = halvings < MOST_HALVINGS
+        return torch.where(greedy(values), 1, torch.where(possible, halved(torch.where(possible, halvings, 0)), 0))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -64,6 +116,9 @@ class Uniform(Policy):
 
     def choose(self, obs: Tensor, values: Tensor, noise: Noise) -> Tensor:
         return noise.integer(values.shape[1], "choose")
+
+    def chances(self, obs: Tensor, values: Tensor) -> Tensor:
+        return torch.full_like(values, 1 / values.shape[1])
 
     def table(self, n_observations: int, n_actions: int) -> np.ndarray:
         return np.full((n_observations, n_actions), 1 / n_actions)
@@ -100,11 +155,19 @@ class Fixed(Policy):
         return f"Fixed(<{' x '.join(map(str, self.probabilities.shape))} probabilities>)"
 
     def choose(self, obs: Tensor, values: Tensor, noise: Noise) -> Tensor:
-        row = in_range(obs.long(), len(self.probabilities), "an observation of the env")
-        return self._actions[self._sampler.draw(row, noise, "choose")].long()
+        return self._actions[self._sampler.draw(self._row(obs), noise, "choose")].long()
+
+    def chances(self, obs: Tensor, values: Tensor) -> Tensor:
+        listed = self.probabilities[self._row(obs)]
+        return torch.cat([listed, torch.zeros_like(values[:, listed.shape[1] :])], 1)
+
+    def _row(self, obs: Tensor) -> Tensor:
+        return in_range(obs.long(), len(self.probabilities), "an observation of the env")
 
     def table(self, n_observations: int, n_actions: int) -> np.ndarray:
         rows, columns = self.probabilities.shape
+        if n_observations is None:
+            raise SettingError("a table of probabilities needs numbered observations, and this task has real ones")
         if rows != n_observations or columns > n_actions:
             raise SettingError(
                 f"policy covers {rows:,} observations and {columns} actions, "
@@ -113,13 +176,13 @@ class Fixed(Policy):
         return np.pad(self.probabilities.numpy(), [(0, 0), (0, n_actions - columns)])
 
 
-def as_policy(policy: Any) -> Policy | None:
+def as_policy(policy: Any, name: str = "policy") -> Policy | None:
     """Accept a bare table where a policy is expected."""
     if policy is None or isinstance(policy, Policy):
         return policy
     if isinstance(policy, Tensor | np.ndarray | list):
         return Fixed(policy)
-    raise SettingError(f"policy must be a td.Policy, such as td.EpsilonGreedy(0.1), or a table; got {policy!r}")
+    raise SettingError(f"{name} must be a td.Policy, such as td.EpsilonGreedy(0.1), or a table; got {policy!r}")
 
 
 def check_fixed(policy: Policy | None, n_actions: int, caller: str) -> None:
@@ -133,12 +196,25 @@ def check_fixed(policy: Policy | None, n_actions: int, caller: str) -> None:
         )
 
 
+def within_available(policy: Policy | None, env: Environment) -> Policy | None:
+    """A policy that does not look at the values, held to the actions that `env` has in each state."""
+    if env.available is None or policy is None:
+        return policy
+    if isinstance(policy, Uniform):
+        return Fixed(evenly(env.available, torch.float64))
+    if isinstance(policy, Fixed) and len(policy.probabilities) == env.n_observations:
+        for obs, action in np.argwhere(policy.table(env.n_observations, env.n_actions) * ~env.available.numpy())[:1]:
+            raise SettingError(f"policy takes action {action} at observation {obs}, where it is not available")
+    return policy
+
+
 def sees_states(policy: Policy, mdp: FiniteMDP) -> bool:
     """Whether a table is over the model's states, as `td.solve` gives, where the learner would see less."""
     return isinstance(policy, Fixed) and mdp.n_observations != mdp.n_states == len(policy.probabilities)
 
 
 def table_by_state(policy: Policy, mdp: FiniteMDP) -> np.ndarray:
+    policy = within_available(policy, mdp) or policy
     if mdp.observations is None or sees_states(policy, mdp):
         return policy.table(mdp.n_states, mdp.n_actions)
     return policy.table(mdp.n_observations, mdp.n_actions)[mdp.observations]

@@ -17,7 +17,16 @@ from torchtd.episodes import Episodes
 from torchtd.errors import NeverTerminates, OutOfRange, SettingError
 from torchtd.experience import Simulation
 from torchtd.noise import Noise
-from torchtd.policies import Fixed, Policy, as_policy, check_fixed, sees_states, table_by_state
+from torchtd.policies import (
+    Fixed,
+    Policy,
+    Uniform,
+    as_policy,
+    check_fixed,
+    sees_states,
+    table_by_state,
+    within_available,
+)
 from torchtd.settings import check_choice, check_count, require_single
 from torchtd.state import State, free_bytes, readable
 from torchtd.sweep import Grid, check_seed, seed_axis
@@ -43,7 +52,7 @@ def rollout(
     """Run episodes side by side and record them. Episode i is the first one of environment i under this seed."""
     check_env(env)
     check_choice("engine", engine, ENGINES)
-    policy = as_policy(policy)
+    policy = within_available(as_policy(policy), env)
     check_fixed(policy, env.n_actions, "td.rollout")
     for part in filter(None, (env, policy)):
         require_single(part, "td.rollout")
@@ -73,7 +82,7 @@ def rollout(
                 f"episodes={count:,} will not fit in {readable(free_bytes(CPU))} of memory: "
                 "use fewer, or max_episode_steps"
             )
-    return _in_order(env, parts, by_state.observations if by_state else None)
+    return _in_order(env, parts, by_state.observations if by_state else None, policy)
 
 
 class _Recording:
@@ -86,7 +95,7 @@ class _Recording:
         grid, numbers = Grid([seed_axis(1)]), np.zeros(lanes, np.int64)
         env, policy = grid.bind(env, numbers, state), policy and grid.bind(policy, numbers, state)
         self._noise = Noise(state.adopt(Noise.from_seed(seed, lanes).counter), state.dtype)
-        self._simulation, self._clock = Simulation(state, env, policy, limit, True, self._noise), Clock(state)
+        self._simulation, self._clock = Simulation(state, env, policy, limit, self._noise, True, False), Clock(state)
         self._width, self._filled = state.constant(width, torch.int64), state.zeros(dtype=torch.int64)
         self.going, self.running = state.constant(True, torch.bool), state.constant(True, torch.bool)
         obs = self._simulation.observation()
@@ -139,10 +148,19 @@ def _can_get_stuck(env: Environment, policy: Policy | None) -> bool:
     return bool(graphs.can_reach(chain.moves, graphs.closed_loops(chain) >= 0)[chain.start > 0].any())
 
 
-def _in_order(env: Environment, parts: list[list[np.ndarray]], seen: np.ndarray | None) -> Episodes:
+def _in_order(
+    env: Environment, parts: list[list[np.ndarray]], seen: np.ndarray | None, policy: Policy | None
+) -> Episodes:
     episode, *columns = (np.concatenate(column) for column in zip(*parts, strict=True))
     order, lengths = np.argsort(episode, kind="stable"), np.bincount(episode)
     obs, action, reward, next_obs, next_action, terminated = (column[order] for column in columns)
+    prob = None
+    if isinstance(policy, Fixed | Uniform):
+        prob = (
+            policy.probabilities.numpy()[obs, action]
+            if isinstance(policy, Fixed)
+            else np.full(len(obs), 1 / env.n_actions)
+        )
     tabular = env.n_observations is not None and obs.ndim == 1 and obs.dtype.kind in "iu"
     if tabular:
         obs, next_obs = (column.astype(np.int64) if seen is None else seen[column] for column in (obs, next_obs))
@@ -155,6 +173,7 @@ def _in_order(env: Environment, parts: list[list[np.ndarray]], seen: np.ndarray 
         next_state=next_obs,
         next_action=next_action if env.n_actions else None,
         terminated=terminated,
+        prob=prob,
         lengths=lengths,
         dataset=np.zeros_like(lengths),
         states=list(range(env.n_observations)) if tabular else None,

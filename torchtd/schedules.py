@@ -1,18 +1,15 @@
-"""Settings that decay over each environment's steps or episodes.
-
-They use only +, -, * and /, which round alike on every engine and in any batch; `pow` and `exp` do not.
-"""
+"""Settings that decay over each environment's steps or episodes, or over the visits to an entry."""
 
 import dataclasses
-import math
 from collections.abc import Sequence
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
+from torchtd.arithmetic import doublings, halved
 from torchtd.errors import SettingError
-from torchtd.settings import Setting, Varying, changed, setting, values_of
+from torchtd.settings import Component, Setting, Varying, changed, setting, values_of
 
 C = TypeVar("C")
 
@@ -67,16 +64,36 @@ class ExponentialDecay(Schedule):
     """Halves its distance to `end` every `steps` or `episodes`."""
 
     def remaining(self, time: Tensor) -> Tensor:
-        time = time.clamp(max=62)
-        halvings = time.long()
-        exponent = (halvings - time) * math.log(2)
-        series = torch.ones_like(time)
-        for order in range(17 if time.dtype == torch.float64 else 9, 0, -1):
-            series = 1 + series * exponent * (1 / order)
-        return series / (torch.ones_like(halvings) << halvings)
+        return halved(time)
+
+
+@dataclasses.dataclass(frozen=True)
+class VisitDecay(Varying):
+    """A step size for each entry of a table: end + (start - end) / n ** power, at the entry's nth visit.
+
+    The defaults give the sample average, also where environments share the table.
+    """
+
+    start: Setting = setting(1.0, help="step size at the first visit")
+    end: Setting = setting(0.0, help="step size in the limit")
+    power: Setting = setting(1.0, low=0, help="of the visit count")
+
+    def extremes(self) -> Sequence[Setting]:
+        return self.start, self.end
+
+    def at(self, visits: Tensor, together: Tensor | float) -> Tensor:
+        """The step size, [env, k], for the mean increment of several visits that are made `together`."""
+        start, end, power = self.start[:, None], self.end[:, None], self.power[:, None]
+        share = torch.where(power == 1, 1 / visits, halved(power * doublings(visits)))
+        return end + (start - end) * (share * together).clamp(max=1)
 
 
 def scheduled(component: C, steps: Tensor, episodes: Tensor) -> C:
-    """Copy `component` with each schedule's present value in its place."""
-    now = {name: part.at(steps, episodes) for name, part in vars(component).items() if isinstance(part, Schedule)}
+    """Copy `component` with each schedule's present value in its place, also in the components that it holds."""
+    now: dict[str, Any] = {}
+    for name, part in vars(component).items():
+        if isinstance(part, VisitDecay):
+            raise SettingError(f"{name} cannot be a VisitDecay: only a rule's alpha can")
+        if isinstance(part, Component):
+            now[name] = part.at(steps, episodes) if isinstance(part, Schedule) else scheduled(part, steps, episodes)
     return changed(component, now) if now else component

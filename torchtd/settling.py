@@ -17,7 +17,9 @@ from torch import Tensor
 from torchtd.errors import SettingError
 from torchtd.exact.linear import bellman_solver
 from torchtd.experience import Log
+from torchtd.features import Table
 from torchtd.job import Job
+from torchtd.logged import Logged
 from torchtd.result import Result, logged_actions
 from torchtd.rules import MonteCarlo, Rule
 from torchtd.runner import engine_for, run
@@ -33,7 +35,10 @@ ROUNDING = 1e-14  # of a mean increment, relative to the largest value
 SETTLED = 1e-8  # the most that a mean increment may be, relative to the first ones, when rounding stops the progress
 
 
-def settle(whole: Job, log: Log, dataset: np.ndarray, visits: Tensor, engine: str, progress: bool | None) -> Result:
+def settle(whole: Job, source: Logged, engine: str, progress: bool | None) -> Result:
+    log, dataset, visits = source.log, source.dataset_of_row, source.visits
+    if visits is None or not isinstance(whole.settings.features, Table):
+        raise SettingError("update='batch' needs features=Table(); td.LSTD gives the batch answer of linear TD(λ)")
     # The answer does not depend on the step size, so it is found once, with a step size of 1.
     settings = changed(whole.settings, {"rule": changed(whole.settings.rule, {"alpha": 1.0})})
     matters = [axis.path[:2] != ("rule", "alpha") for axis in whole.grid.axes]

@@ -35,7 +35,8 @@ class Learners:
     def step(self) -> None:
         self.state.active = self.budget.active()
         rule = scheduled(self.rule, self.clock.steps.get(), self.clock.episodes.get())
-        t = self.experience.advance(self.clock, self._noise(), self.memory.values, rule.gamma)
+        acting = rule.acting(self.memory.values, **self.kept)
+        t = self.experience.advance(self.clock, self._noise(), acting, rule.gamma)
         self.recorder.add_reward(t.reward)
         done = self.state.masked(t.done)
         rule.update(t, self.memory.values, **self.kept)  # the last to see `t`, which it may change in place

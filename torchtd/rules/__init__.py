@@ -1,9 +1,42 @@
 """Learning rules, by their textbook names."""
 
-from torchtd.rules.base import Rule, TraceRule, Transition
+from torchtd.rules.base import Rule, Transition
+from torchtd.rules.differential import DifferentialQ, DifferentialSarsa
+from torchtd.rules.double_q import DoubleQ
+from torchtd.rules.dyna import DynaQ
+from torchtd.rules.expected import ExpectedSarsa, Retrace, TreeBackup
+from torchtd.rules.gradient import GTD2, TDC
+from torchtd.rules.lambda_return import LambdaReturn
+from torchtd.rules.lstd import LSTD
 from torchtd.rules.monte_carlo import MonteCarlo
+from torchtd.rules.n_step import NStepSarsa, NStepTD
+from torchtd.rules.off_policy import EmphaticTD, OffPolicyTD
 from torchtd.rules.q_learning import QLearning
 from torchtd.rules.sarsa import Sarsa
 from torchtd.rules.td import TD
+from torchtd.rules.trace_rule import TraceRule
 
-__all__ = ["TD", "MonteCarlo", "QLearning", "Rule", "Sarsa", "TraceRule", "Transition"]
+__all__ = [
+    "GTD2",
+    "LSTD",
+    "TD",
+    "TDC",
+    "DifferentialQ",
+    "DifferentialSarsa",
+    "DoubleQ",
+    "DynaQ",
+    "EmphaticTD",
+    "ExpectedSarsa",
+    "LambdaReturn",
+    "MonteCarlo",
+    "NStepSarsa",
+    "NStepTD",
+    "OffPolicyTD",
+    "QLearning",
+    "Retrace",
+    "Rule",
+    "Sarsa",
+    "TraceRule",
+    "Transition",
+    "TreeBackup",
+]

@@ -1,14 +1,15 @@
-"""The protocol of a rule, and the update that most rules share."""
+"""The protocol of a rule."""
 
 import dataclasses
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar, Protocol
 
 from torch import Tensor
 
-from torchtd.memory import TRACES, Memory
+from torchtd.errors import SettingError
+from torchtd.memory import Memory
 from torchtd.noise import Noise
-from torchtd.settings import Component, Setting, choice, setting, values_of
-from torchtd.traces import Trace
+from torchtd.policies import Policy
+from torchtd.settings import Component, Setting, Varying, check_count, setting, values_of
 from torchtd.weights import Weights
 
 
@@ -25,10 +26,17 @@ class Transition:
     truncated: Tensor  # cut short by a time limit, and not terminated
     discount: Tensor  # gamma, or 0 on termination
     noise: Noise
+    prob: Tensor | None  # for rules that `need_prob`: the chance that `action` had
+    policy: Policy | None  # the one that acts, with its schedules at their present values
+    n_actions: int
 
     @property
     def done(self) -> Tensor:
         return self.terminated | self.truncated
+
+
+class ActionValues(Protocol):
+    def read_all(self, obs: Tensor) -> Tensor: ...
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,20 +49,24 @@ class Rule(Component):
     alpha: Setting = setting(0.1, low=0, help="step size")
     gamma: Setting = setting(None, low=0, high=1, help="discount (default: the environment's)")
 
+    @property
+    def needs_prob(self) -> bool:
+        """Whether `update` reads `Transition.prob`."""
+        return False
+
     def learns_actions(self, has_actions: bool, fixed_policy: bool) -> bool:
         """Whether the values have an action axis on this task."""
         return self.control
 
     def memory(self, new: Memory) -> dict[str, Any]:
-        """Make what the rule keeps besides its values. `update` receives each item by its name."""
+        """Make what the rule keeps besides its values. The methods below receive each item by its name."""
         return {}
-
-    def finish(self, values: Weights, **memory: Any) -> None:
-        """Bring `values.flat` up to date before it is read, if `update` learns in something else. Any torch code."""
 
     if TYPE_CHECKING:  # each rule has its own keyword arguments
 
         def update(self, *args: Any, **kwargs: Any) -> None: ...
+        def acting(self, *args: Any, **kwargs: Any) -> ActionValues: ...
+        def finish(self, *args: Any, **kwargs: Any) -> None: ...
 
     else:
 
@@ -62,23 +74,16 @@ class Rule(Component):
             """Learn from one transition. Each numeric field is now a tensor with one entry an environment."""
             raise NotImplementedError(f"{type(self).__name__} needs an update(t, values) method")
 
+        def acting(self, values: Weights, **memory: Any) -> ActionValues:
+            """What the policy chooses by."""
+            return values
 
-@dataclasses.dataclass(frozen=True)
-class TraceRule(Rule):
-    """δ = r + γ·bootstrap - value;  z marks the step;  w += α·δ·z;  z *= γ·λ."""
+        def finish(self, values: Weights, **memory: Any) -> None:
+            """Bring `values.flat` up to date before it is read, if `update` learns elsewhere. It is never compiled."""
 
-    lam: Setting = setting(0.0, low=0, high=1, help="trace decay, λ")
-    trace: str = choice(*TRACES, help="what a revisit does to the trace")
 
-    def bootstrap(self, t: Transition, values: Weights) -> Tensor:
-        """The estimate of what follows `t.next_obs`."""
-        raise NotImplementedError
-
-    def memory(self, new: Memory) -> dict[str, Any]:
-        one_step = values_of(self.lam) == (0,) and (new.tabular or self.trace == "accumulating")
-        return {"trace": new.one_step_trace() if one_step else new.trace(self.trace)}
-
-    def update(self, t: Transition, values: Weights, trace: Trace) -> None:
-        error = t.reward + t.discount * self.bootstrap(t, values) - values.read(t.obs, t.action)
-        trace.mark(t.obs, t.action)
-        trace.update(by=self.alpha * error, decay=self.gamma * self.lam)
+def largest_count(name: str, value: Setting, high: int, low: int) -> int:
+    """Check a setting that counts something, and return the most that it is across a sweep."""
+    if isinstance(value, Varying):
+        raise SettingError(f"{name} cannot follow a schedule")
+    return max(check_count(name, number, high, low) for number in values_of(value))

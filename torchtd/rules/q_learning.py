@@ -3,7 +3,8 @@ from typing import ClassVar
 
 from torch import Tensor
 
-from torchtd.rules.base import TraceRule, Transition
+from torchtd.rules.base import Transition
+from torchtd.rules.trace_rule import TraceRule
 from torchtd.traces import Trace
 from torchtd.weights import Weights
 
@@ -17,7 +18,7 @@ class QLearning(TraceRule):
     def bootstrap(self, t: Transition, values: Weights) -> Tensor:
         return values.read_all(t.next_obs).amax(1)
 
-    def update(self, t: Transition, values: Weights, trace: Trace) -> None:
+    def learn(self, t: Transition, values: Weights, trace: Trace, weight: Tensor | float = 1.0) -> Tensor:
         # What follows an exploring action says nothing about the greedy policy. A tied action is greedy.
         trace.cut(where=values.read(t.obs, t.action) < values.read_all(t.obs).amax(1))
-        super().update(t, values, trace)
+        return super().learn(t, values, trace, weight)

@@ -3,7 +3,8 @@ from typing import ClassVar
 
 from torch import Tensor
 
-from torchtd.rules.base import TraceRule, Transition
+from torchtd.rules.base import Transition
+from torchtd.rules.trace_rule import TraceRule
 from torchtd.weights import Weights
 
 

@@ -1,0 +1,32 @@
+"""Powers and logarithms from +, -, * and /, which round alike on every engine and in any batch. torch's own do not."""
+
+import math
+
+import torch
+from torch import Tensor
+
+MOST_HALVINGS = 62
+
+
+def halved(times: Tensor) -> Tensor:
+    """2 ** -times, for times from 0. It falls no further after MOST_HALVINGS."""
+    times = times.clamp(max=MOST_HALVINGS)
+    halvings = times.long()
+    exponent = (halvings - times) * math.log(2)
+    series = torch.ones_like(times)
+    for order in range(17 if times.dtype == torch.float64 else 9, 0, -1):
+        series = 1 + series * exponent * (1 / order)
+    return series / (torch.ones_like(halvings) << halvings)
+
+
+def doublings(number: Tensor) -> Tensor:
+    """log2(number), for a number from 1. It rises no further after MOST_HALVINGS."""
+    number, whole = number.clamp(max=2.0**MOST_HALVINGS), torch.zeros_like(number)
+    for power in 32, 16, 8, 4, 2, 1:
+        large = number >= 2.0**power
+        number, whole = torch.where(large, number * 2.0**-power, number), torch.where(large, whole + power, whole)
+    ratio = (number - 1) / (number + 1)
+    series = torch.zeros_like(number)
+    for order in range(33 if number.dtype == torch.float64 else 15, 0, -2):  # of the inverse hyperbolic tangent
+        series = 1 / order + series * (ratio * ratio)
+    return whole + ratio * series * (2 / math.log(2))

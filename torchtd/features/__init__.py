@@ -1,0 +1,22 @@
+"""Feature maps: how an observation and the weights give a value."""
+
+from torchtd.features.base import DenseFeatures, Features, Space, Table
+from torchtd.features.bases import Fourier, Polynomial, RadialBasis
+from torchtd.features.given import Function, Matrix
+from torchtd.features.network import Network
+from torchtd.features.tiles import Aggregate, Tiles
+
+__all__ = [
+    "Aggregate",
+    "DenseFeatures",
+    "Features",
+    "Fourier",
+    "Function",
+    "Matrix",
+    "Network",
+    "Polynomial",
+    "RadialBasis",
+    "Space",
+    "Table",
+    "Tiles",
+]

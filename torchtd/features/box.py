@@ -1,0 +1,88 @@
+"""Features that are laid over a box of observations."""
+
+import dataclasses
+from typing import Any, Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from torchtd.errors import SettingError
+from torchtd.features.base import Features, Space
+from torchtd.primitives import in_range
+from torchtd.settings import derived
+
+MAX_FEATURES = 2**31 - 1
+
+
+@dataclasses.dataclass(frozen=True)
+class Boxed(Features):
+    """`bounds` is (lows, highs), and by default the task's own. An observation outside them counts as on their edge.
+
+    Whole-number observations are the centres of equal cells, from `low` to `high` inclusive.
+    """
+
+    bounds: Any = dataclasses.field(default=None, kw_only=True, repr=False)
+    _box: Tensor = derived()  # [low or high, coordinate]
+    _whole_box: Tensor = derived()
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.bounds is None:
+            return
+        try:
+            box = np.array(self.bounds, np.float64).reshape(2, -1)
+            sound = len(self.bounds) == 2 and box.size and np.isfinite(box).all() and (box[0] <= box[1]).all()
+        except (TypeError, ValueError):
+            sound = False
+        if not sound:
+            raise SettingError(f"bounds must be finite (lows, highs), with no low above its high; got {self.bounds!r}")
+        bounds, box = tuple(map(tuple, box.tolist())), torch.from_numpy(box)
+        vars(self).update(bounds=bounds, _box=box, _whole_box=box.long())
+        if self.count(None) > MAX_FEATURES:
+            raise SettingError(f"{self!r} has {self.count(None):,} features here; the limit is {MAX_FEATURES:,}")
+
+    def count(self, n_observations: int | None) -> int:
+        return self.dimensions
+
+    def over(self, space: Space) -> Self:
+        if self.bounds is not None:
+            return self
+        if space.bounds is None and space.n_observations is None:
+            raise SettingError(f"{type(self).__name__} needs bounds=(lows, highs), because env has no bounds")
+        return dataclasses.replace(self, bounds=space.bounds or (0, (space.n_observations or 1) - 1))
+
+    @property
+    def dimensions(self) -> int:
+        if self.bounds is None:
+            raise SettingError(f"{type(self).__name__} needs bounds=(lows, highs) to be used outside a run")
+        return len(self.bounds[0])
+
+    def scaled(self, obs: Tensor) -> Tensor:
+        """Each coordinate from 0 to 1: [env, coordinate]."""
+        (low, high), margin = self._box, 0.0 if obs.is_floating_point() else 0.5
+        width = high - low + 2 * margin
+        scale = torch.where(width > 0, 1 / width, 0)
+        return ((self._coordinates(obs).to(low.dtype) - (low - margin)) * scale).clamp(0, 1)
+
+    def cells(self, obs: Tensor, count: int) -> Tensor:
+        """In which of `count` equal parts of its range each coordinate lies: [env, coordinate]."""
+        if obs.is_floating_point():
+            cells = (self.scaled(obs) * count).int()
+        else:
+            low, high = self._whole_box
+            cells = ((2 * (self._coordinates(obs) - low) + 1) * count // (2 * (high - low + 1))).clamp(min=0)
+        return in_range(cells.clamp(max=count - 1).int(), count, "an observation of the env is NaN, so its tile")
+
+    def _coordinates(self, obs: Tensor) -> Tensor:
+        coordinates = obs.reshape(len(obs), -1)
+        if coordinates.shape[1] != self.dimensions:
+            raise SettingError(
+                f"{type(self).__name__} has bounds for {self.dimensions} coordinate(s), "
+                f"but an observation has {coordinates.shape[1]}"
+            )
+        return coordinates
+
+
+def size_field(default: int, help: str) -> Any:
+    return dataclasses.field(default=default, metadata={"help": help})

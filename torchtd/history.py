@@ -1,0 +1,78 @@
+"""What each environment remembers of its past: its episode's steps, and arrays that it reads and writes by index."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from torchtd.primitives import make_room
+from torchtd.state import State, Variable
+
+FIRST_ROOM = 64  # steps
+
+
+class Cells:
+    """An array for each environment, read and written one element at a time."""
+
+    def __init__(self, state: State, size: int, dtype: torch.dtype) -> None:
+        self._state, self.tensor = state, state.zeros(size, dtype=dtype, open_ended=True)
+
+    def get(self, index: Tensor) -> Tensor:
+        return self.tensor.gather(1, index.long()[:, None])[:, 0]
+
+    def set(self, index: Tensor, value: Tensor, where: Tensor | None = None) -> None:
+        """Store `value` for the environments in `where`, or for all. One that has stopped keeps what it had."""
+        mask, value = self._state.active if where is None else self._state.masked(where), value.to(self.tensor.dtype)
+        value = value if mask is None else torch.where(mask, value, self.get(index))
+        self.tensor.scatter_(1, index.long()[:, None], value[:, None])
+
+
+class Past(NamedTuple):
+    obs: Tensor
+    action: Tensor | None
+    reward: Tensor
+
+
+class History:
+    """The steps of the present episode: all of them, or with `longest` only the latest that many or fewer."""
+
+    def __init__(self, state: State, obs: Tensor, actions: bool, longest: int | None) -> None:
+        self._state, self._shape, self._longest, size = state, obs.shape[1:], longest, longest or FIRST_ROOM
+        self._obs = [Cells(state, size, obs.dtype) for _ in range(obs[0].numel())]
+        self._action = Cells(state, size, torch.int32) if actions else None
+        self._reward = Cells(state, size, state.dtype)
+        zeros = torch.zeros(state.lanes, dtype=torch.int32, device=state.device)
+        self._length, self._next = Variable(state, zeros), Variable(state, zeros)
+        self._span = state.constant(longest or 2**31 - 1, torch.int32)
+        self._used = None if longest else state.zeros(1, dtype=torch.int32, open_ended=True)
+
+    @property
+    def length(self) -> Tensor:
+        """How many steps it holds."""
+        return self._length.get()
+
+    def append(self, obs: Tensor, action: Tensor, reward: Tensor) -> None:
+        place = self._next.get()
+        pairs = [*zip(self._obs, obs.reshape(len(obs), -1).unbind(1), strict=True), (self._reward, reward)]
+        pairs += [(self._action, action)] if self._action else []
+        if self._used is not None:
+            self._used.copy_(place[:, None])
+            make_room(self._used, [cells.tensor for cells, _ in pairs])
+        for cells, value in pairs:
+            cells.set(place, value)
+        self._next.set(torch.where(place + 1 < self._span, place + 1, 0))
+        self._length.set(torch.minimum(self.length + 1, self._span))
+        if self._used is not None:
+            self._used.copy_(self._next.get()[:, None])
+
+    def __getitem__(self, age: Tensor) -> Past:
+        """The step this many before the latest. Beyond those that it holds, it gives the nearest."""
+        place = self._next.get() - 1 - torch.minimum(age.int(), self.length - 1).clamp(min=0)
+        place = torch.where(place < 0, place + self._span if self._longest else 0, place)
+        place = torch.where(self.length > 0, place, 0)
+        obs = torch.stack([cells.get(place) for cells in self._obs], 1).view(-1, *self._shape)
+        return Past(obs, self._action and self._action.get(place).long(), self._reward.get(place))
+
+    def end_episode(self, done: Tensor) -> None:
+        self._length.set(0, done)
+        self._next.set(0, done)

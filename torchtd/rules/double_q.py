@@ -1,0 +1,48 @@
+import dataclasses
+from typing import Any, ClassVar, NamedTuple
+
+import torch
+from torch import Tensor
+
+from torchtd.memory import Memory
+from torchtd.policies import draw, greedy
+from torchtd.rules.base import Rule, Transition
+from torchtd.weights import Weights
+
+
+class _Mean(NamedTuple):
+    first: Weights
+    second: Weights
+
+    def read_all(self, obs: Tensor) -> Tensor:
+        return (self.first.read_all(obs) + self.second.read_all(obs)) * 0.5
+
+
+@dataclasses.dataclass(frozen=True)
+class DoubleQ(Rule):
+    """Double Q-learning: a coin picks the estimate that learns and chooses the next action, which the other values.
+
+    It acts on their mean, and reports it. Sutton & Barto (2018), section 6.7.
+    """
+
+    control: ClassVar[bool] = True
+
+    def memory(self, new: Memory) -> dict[str, Any]:
+        return {"first": new.more_values(), "second": new.more_values()}
+
+    def acting(self, values: Weights, first: Weights, second: Weights) -> _Mean:
+        return _Mean(first, second)
+
+    def update(self, t: Transition, values: Weights, first: Weights, second: Weights) -> None:
+        heads = t.noise.bits(1, "coin") == 0
+        one, two = first.read_all(t.next_obs), second.read_all(t.next_obs)
+        best = draw(greedy(torch.where(heads[:, None], one, two)), t.noise)
+        following = torch.where(heads[:, None], two, one).gather(1, best[:, None])[:, 0]
+        value = torch.where(heads, first.read(t.obs, t.action), second.read(t.obs, t.action))
+        step = self.alpha * (t.reward + t.discount * following - value)
+        first.add(t.obs, t.action, by=step, where=heads)
+        second.add(t.obs, t.action, by=step, where=~heads)
+
+    def finish(self, values: Weights, first: Weights, second: Weights) -> None:
+        # The mean of two networks' weights is not the mean of their values.
+        torch.add(first.flat, second.flat if values.features.linear else first.flat, out=values.flat).mul_(0.5)

@@ -1,0 +1,70 @@
+import dataclasses
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+
+from torchtd.errors import SettingError
+from torchtd.memory import Memory, Repeat
+from torchtd.noise import Noise
+from torchtd.rules.base import Rule, Transition, largest_count
+from torchtd.settings import Setting, setting
+from torchtd.weights import Weights
+
+MAX_PLANNING = 1_000_000
+UNTRIED, ENDED, FIRST_STATE = range(3)
+
+
+class _Model:
+    """What each environment saw when it last took each action in each state."""
+
+    def __init__(self, new: Memory) -> None:
+        states, self._actions = new.values.count, new.values.actions
+        self._outcome, self._reward = new.cells(new.values.size, whole=True), new.cells(new.values.size)
+        self._states, self._n_states = new.cells(states, whole=True), new.variable(0)  # in the order first seen
+        self._tried, self._n_tried = new.cells(new.values.size, whole=True), new.cells(states, whole=True)
+
+    def note(self, t: Transition) -> None:
+        row, tried, known = t.obs * self._actions, self._n_tried.get(t.obs), self._n_states.get()
+        new_pair, new_state = self._outcome.get(row + t.action) == UNTRIED, tried == 0
+        self._states.set(torch.where(new_state, known, 0), t.obs, new_state)
+        self._n_states.set(known + 1, new_state)
+        self._tried.set(torch.where(new_pair, row + tried, 0), t.action, new_pair)
+        self._n_tried.set(t.obs, tried + 1, new_pair)
+        self._outcome.set(row + t.action, torch.where(t.terminated, ENDED, t.next_obs + FIRST_STATE))
+        self._reward.set(row + t.action, t.reward)
+
+    def sample(self, noise: Noise) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
+        """A state seen before and an action taken in it, then its reward, its next state, and whether it ended."""
+        obs = self._states.get(noise.integer(self._n_states.get(), "state")).long()
+        row = obs * self._actions
+        action = self._tried.get(row + noise.integer(self._n_tried.get(obs), "action")).long()
+        outcome = self._outcome.get(row + action)
+        return obs, action, self._reward.get(row + action), (outcome - FIRST_STATE).clamp(min=0), outcome == ENDED
+
+
+@dataclasses.dataclass(frozen=True)
+class DynaQ(Rule):
+    """Q-learning, with more updates after each step on remembered ones. Sutton & Barto (2018), section 8.2."""
+
+    control: ClassVar[bool] = True
+
+    planning: Setting = setting(5, low=0, help="remembered steps to learn from after each real one")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        largest_count("planning", self.planning, MAX_PLANNING, low=0)
+
+    def memory(self, new: Memory) -> dict[str, Any]:
+        if not new.tabular:
+            raise SettingError("DynaQ needs features=Table(), which its model is too")
+        return {"model": _Model(new), "repeat": new.loop(largest_count("planning", self.planning, MAX_PLANNING, 0))}
+
+    def update(self, t: Transition, values: Weights, model: _Model, repeat: Repeat) -> None:
+        def learn(obs: Tensor, action: Tensor, reward: Tensor, next_obs: Tensor, ended: Tensor) -> None:
+            target = reward + torch.where(ended, 0, self.gamma * values.read_all(next_obs).amax(1))
+            values.add(obs, action, by=self.alpha * (target - values.read(obs, action)))
+
+        learn(t.obs, t.action, t.reward, t.next_obs, t.terminated)
+        model.note(t)
+        repeat(self.planning, lambda number: learn(*model.sample(t.noise.branch(number))))

@@ -1,0 +1,65 @@
+"""Rules that bootstrap from the target's expected value, and differ in how much of the trace an action carries on."""
+
+import dataclasses
+from typing import ClassVar
+
+import torch
+from torch import Tensor
+
+from torchtd.policies import EpsilonGreedy, Policy
+from torchtd.primitives import ordered_sum
+from torchtd.rules.base import Transition
+from torchtd.rules.targets import Targeted, target_field
+from torchtd.rules.trace_rule import HELP, TraceRule
+from torchtd.settings import choice, values_of
+from torchtd.traces import KINDS, Trace
+from torchtd.weights import Weights
+
+
+@dataclasses.dataclass(frozen=True)
+class ExpectedSarsa(Targeted, TraceRule):
+    """Bootstraps from Σ π(a|s')·Q(s', a); the trace is scaled by ρ. Sutton & Barto (2018), sections 6.6 and 12.9."""
+
+    control: ClassVar[bool] = True
+
+    trace: str = choice(*KINDS, help=HELP)
+
+    @property
+    def needs_prob(self) -> bool:
+        return self.target is not None and values_of(self.lam) != (0,)
+
+    def bootstrap(self, t: Transition, values: Weights) -> Tensor:
+        chances = self.chances(t, values, t.next_obs)
+        return ordered_sum(torch.where(chances > 0, chances * values.read_all(t.next_obs), 0))
+
+    def carried(self, t: Transition, values: Weights) -> Tensor:
+        """The factor on the trace of the steps before this action."""
+        return self.ratio(t, values)
+
+    def update(self, t: Transition, values: Weights, trace: Trace) -> None:
+        trace.scale(self.carried(t, values))
+        self.learn(t, values, trace)
+
+
+@dataclasses.dataclass(frozen=True)
+class TreeBackup(ExpectedSarsa):
+    """Tree Backup(λ): the trace is scaled by π(a|s). Sutton & Barto (2018), section 12.10."""
+
+    target: Policy | None = target_field(EpsilonGreedy(0.0), "the policy whose values are learnt (default: greedy)")
+
+    @property
+    def needs_prob(self) -> bool:
+        return False
+
+    def carried(self, t: Transition, values: Weights) -> Tensor:
+        return self.chance(t, values)
+
+
+@dataclasses.dataclass(frozen=True)
+class Retrace(ExpectedSarsa):
+    """Retrace(λ): the trace is scaled by min(1, ρ). Munos, Stepleton, Harutyunyan and Bellemare (2016)."""
+
+    target: Policy | None = target_field(EpsilonGreedy(0.0), "the policy whose values are learnt (default: greedy)")
+
+    def carried(self, t: Transition, values: Weights) -> Tensor:
+        return self.ratio(t, values).clamp(max=1)

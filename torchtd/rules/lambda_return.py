@@ -1,0 +1,49 @@
+import dataclasses
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchtd.arithmetic import doublings
+from torchtd.history import History
+from torchtd.memory import Memory, Repeat
+from torchtd.rules.base import Rule, Transition
+from torchtd.rules.trace_rule import lam_field
+from torchtd.settings import Setting
+from torchtd.state import Variable
+from torchtd.weights import Weights
+
+
+@dataclasses.dataclass(frozen=True)
+class LambdaReturn(Rule):
+    """The off-line λ-return algorithm. Sutton & Barto (2018), section 12.1.
+
+    At an episode's end it moves each value, first to last, towards its λ-return under the weights of that moment.
+    So λ = 0 ends each episode where TD(0) does.
+    """
+
+    lam: Setting = lam_field()
+
+    def memory(self, new: Memory) -> dict[str, Any]:
+        return {"past": new.history(), "total": new.variable(), "repeat": new.loop(rare=True)}
+
+    def update(self, t: Transition, values: Weights, past: History, total: Variable, repeat: Repeat) -> None:
+        def learn(number: Tensor) -> None:
+            def step_back(back: Tensor) -> None:
+                following = (1 - self.lam) * values.read(past[newest + back].obs) + self.lam * total.get()
+                total.set(past[newest + back + 1].reward + self.gamma * following)
+
+            age = past.length - 1 - number
+            newest = (age - self._horizon()).clamp(min=0)
+            beyond = self.gamma * values.read(past[newest - 1].obs)
+            total.set(past[newest].reward + torch.where(newest > 0, beyond, t.discount * values.read(t.next_obs)))
+            repeat(age - newest, step_back)
+            values.add(past[age].obs, by=self.alpha * (total.get() - values.read(past[age].obs)))
+
+        past.append(t.obs, t.action, t.reward)
+        repeat(torch.where(t.done, past.length, 0), learn)
+
+    def _horizon(self) -> Tensor:
+        """Later steps than this many weigh less in a λ-return than the dtype's resolution."""
+        bits = 53 if self.lam.dtype == torch.float64 else 24
+        return (bits / doublings(1 / (self.gamma * self.lam))).clamp(max=2.0**30).int()

@@ -1,0 +1,65 @@
+import dataclasses
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchtd.errors import SettingError
+from torchtd.memory import Memory
+from torchtd.rules.base import Rule, Transition
+from torchtd.rules.trace_rule import lam_field
+from torchtd.settings import Setting, Varying, setting
+from torchtd.traces import Trace
+from torchtd.weights import Totals, Weights
+
+MAX_FEATURES = 10_000
+SOLVED_AT_ONCE = 2**22  # elements of the matrices
+
+
+@dataclasses.dataclass(frozen=True)
+class LSTD(Rule):
+    """Least-squares TD(λ): sums A = Σ z·(x - γx')ᵀ and b = Σ z·r, and solves A·w = b. Boyan (2002).
+
+    `ridge` is added to A's diagonal, and pulls the weights that the steps leave open to their first values.
+    """
+
+    alpha: Setting = dataclasses.field(default=None, init=False, repr=False)
+    lam: Setting = lam_field()
+    ridge: Setting = setting(1e-6, low=0, help="added to the diagonal of the least-squares matrix")
+
+    def memory(self, new: Memory) -> dict[str, Any]:
+        new.require_linear("LSTD")
+        size = new.values.size
+        if size > MAX_FEATURES:
+            raise SettingError(f"LSTD solves for {size:,} weights here; the limit is {MAX_FEATURES:,}")
+        if new.values.update != "step" or isinstance(self.ridge, Varying):
+            raise SettingError("LSTD has no increments, so it takes no update= and no schedule for ridge")
+        sums = {"matrix": new.totals(size * size), "vector": new.totals(size)}
+        return sums | {"trace": new.trace(), "start": (new.more_values(),)}
+
+    def update(self, t: Transition, values: Weights, matrix: Totals, vector: Totals, trace: Trace, start: Any) -> None:
+        (here, x), (there, following) = values.terms(t.obs), values.terms(t.next_obs)
+        wide = matrix.flat.dtype
+        if values.features.sparse:
+            columns, change = torch.cat([here, there], 1), torch.cat([x, -t.discount[:, None] * following], 1).to(wide)
+        else:
+            columns, change = here, x.to(wide) - t.discount[:, None] * following.to(wide)
+
+        def add(rows: Tensor, z: Tensor, live: Tensor) -> None:
+            places, products = rows[:, :, None] * values.size + columns[:, None], z[:, :, None] * change[:, None]
+            matrix.add(places.flatten(1), products.flatten(1), live[:, :, None].expand(places.shape).flatten(1))
+            vector.add(rows, z.to(wide) * t.reward[:, None], live)
+
+        trace.mark(t.obs)
+        trace.each(add)
+        trace.scale(self.gamma * self.lam)
+
+    def finish(self, values: Weights, matrix: Totals, vector: Totals, trace: Trace, start: tuple[Weights]) -> None:
+        size, ridges = values.size, self.ridge[:: values.state.envs, None]
+        arrays = matrix.flat, vector.flat, start[0].flat, ridges, values.flat
+        for *parts, solved in zip(*(array.split(max(SOLVED_AT_ONCE // size**2, 1)) for array in arrays), strict=True):
+            a, b, first, ridge = (part.cpu().double() for part in parts)
+            found, failed = torch.linalg.solve_ex(
+                a.view(-1, size, size) + ridge[..., None] * torch.eye(size), b + ridge * first
+            )
+            solved.copy_(torch.where(failed[:, None] != 0, torch.nan, found))

@@ -1,0 +1,43 @@
+"""State values of a target policy, from the actions of another."""
+
+import dataclasses
+from typing import Any
+
+import torch
+
+from torchtd.memory import Memory
+from torchtd.rules.base import Transition
+from torchtd.rules.targets import Targeted
+from torchtd.rules.td import TD
+from torchtd.state import Variable
+from torchtd.traces import Trace
+from torchtd.weights import Weights
+
+
+@dataclasses.dataclass(frozen=True)
+class OffPolicyTD(Targeted, TD):
+    """TD(λ) with importance sampling: z = ρ·(γλ·z + x). Sutton & Barto (2018), sections 11.1 and 12.9."""
+
+    trace: str = dataclasses.field(default="accumulating", init=False, repr=False)
+
+    def update(self, t: Transition, values: Weights, trace: Trace) -> None:
+        ratio = self.ratio(t, values)
+        trace.scale(ratio)
+        self.learn(t, values, trace, ratio)
+
+
+@dataclasses.dataclass(frozen=True)
+class EmphaticTD(OffPolicyTD):
+    """Emphatic TD(λ), with interest 1 in every state. Sutton & Barto (2018), section 12.11.
+
+    F = γ·ρ·F + 1 with the step before's ρ;  M = λ + (1 - λ)·F;  z = ρ·(γλ·z + M·x).
+    """
+
+    def memory(self, new: Memory) -> dict[str, Any]:
+        return super().memory(new) | {"follow_on": new.variable(1.0)}
+
+    def update(self, t: Transition, values: Weights, trace: Trace, follow_on: Variable) -> None:  # type: ignore[override]
+        ratio, follow = self.ratio(t, values), follow_on.get()
+        trace.scale(ratio)
+        self.learn(t, values, trace, ratio * (self.lam + (1 - self.lam) * follow))
+        follow_on.set(torch.where(t.done, 1, self.gamma * ratio * follow + 1))

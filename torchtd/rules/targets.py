@@ -1,0 +1,73 @@
+"""The target policy of an off-policy rule: the one whose values it learns."""
+
+import dataclasses
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from torchtd.errors import SettingError
+from torchtd.policies import Fixed, Policy, Uniform, as_policy, available, evenly
+from torchtd.primitives import ordered_sum
+from torchtd.rules.base import Rule, Transition
+from torchtd.weights import Weights
+
+
+def target_field(default: Policy | None, help: str) -> Any:
+    return dataclasses.field(default=default, kw_only=True, metadata={"help": help})
+
+
+@dataclasses.dataclass(frozen=True)
+class Targeted(Rule):
+    """A rule with a `target`. Without one it learns about the policy that acts."""
+
+    target: Policy | None = target_field(None, "the policy whose values are learnt (default: the one that acts)")
+
+    def __post_init__(self) -> None:
+        vars(self)["target"] = as_policy(self.target, "target")
+        super().__post_init__()
+
+    @property
+    def needs_prob(self) -> bool:
+        return self.target is not None
+
+    def chances(self, t: Transition, values: Weights, obs: Tensor) -> Tensor:
+        """The target's chance of each action, among those that are available."""
+        policy = self.target or t.policy
+        assert policy is not None
+        seen = values.read_all(obs) if values.actions else t.noise.full(0.0)[:, None].expand(-1, t.n_actions)
+        chances = policy.chances(obs.clone(), seen.clone())
+        if values.allowed is None or policy.reads_values:
+            return chances
+        among = available(seen) if values.actions else values.allowed(obs)
+        chances = torch.where(among, chances, 0)
+        total = ordered_sum(chances)[:, None]
+        return torch.where(total > 0, chances / total, evenly(among, chances.dtype))
+
+    def chance(self, t: Transition, values: Weights) -> Tensor:
+        """The target's chance of the action that was taken."""
+        return self.chances(t, values, t.obs).gather(1, t.action[:, None])[:, 0]
+
+    def ratio(self, t: Transition, values: Weights) -> Tensor:
+        """ρ, the importance-sampling ratio."""
+        return t.noise.full(1.0) if t.prob is None else self.chance(t, values) / t.prob
+
+
+def check_target(rule: Rule, acting: Policy | None, n_observations: Any, n_actions: int, learns_actions: bool) -> None:
+    target = rule.target if isinstance(rule, Targeted) else None
+    if target is None:
+        return
+    if not n_actions:
+        raise SettingError("target does not apply: the task has no actions")
+    if target.reads_values and not learns_actions:
+        raise SettingError(f"target must be a fixed policy: {type(rule).__name__} has no action values to choose by")
+    if isinstance(target, Fixed):
+        target.table(n_observations, n_actions)
+    if not learns_actions and isinstance(target, Fixed | Uniform) and isinstance(acting, Fixed):
+        wanted, taken = (policy.table(n_observations, n_actions) > 0 for policy in (target, acting))
+        for obs, action in np.argwhere(wanted & ~taken)[:1]:
+            raise SettingError(
+                f"target takes action {action} at observation {obs}, but policy never does, "
+                "so importance sampling cannot learn its value"
+            )

@@ -1,0 +1,74 @@
+"""The update that most rules share."""
+
+import dataclasses
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchtd.errors import SettingError
+from torchtd.memory import Memory
+from torchtd.rules.base import Rule, Transition
+from torchtd.settings import Setting, choice, setting, values_of
+from torchtd.traces import KINDS, Trace
+from torchtd.weights import Weights
+
+HELP = "what a revisit does to the trace"
+
+
+def lam_field() -> Any:
+    return setting(0.0, low=0, high=1, help="trace decay, λ")
+
+
+@dataclasses.dataclass(frozen=True)
+class TraceRule(Rule):
+    """δ = r + γ·bootstrap - value;  z marks the step;  w += α·δ·z;  z *= γ·λ."""
+
+    lam: Setting = lam_field()
+    trace: str = choice(*KINDS, "true-online", help=HELP)
+
+    def bootstrap(self, t: Transition, values: Weights) -> Tensor:
+        """The estimate of what follows `t.next_obs`."""
+        raise NotImplementedError(f"{type(self).__name__} needs a bootstrap(t, values) method")
+
+    def memory(self, new: Memory) -> dict[str, Any]:
+        if self.trace == "true-online":
+            return {"trace": _TrueOnline(new)}
+        one_step = values_of(self.lam) == (0,) and (new.tabular or self.trace == "accumulating")
+        return {"trace": new.one_step_trace() if one_step else new.trace(self.trace)}
+
+    def update(self, t: Transition, values: Weights, trace: Trace) -> None:
+        self.learn(t, values, trace)
+
+    def learn(self, t: Transition, values: Weights, trace: Trace, weight: Tensor | float = 1.0) -> Tensor:
+        """Mark the step by `weight` and update. Return δ."""
+        following, value = self.bootstrap(t, values), values.read(t.obs, t.action)
+        error = t.reward + t.discount * following - value
+        if isinstance(trace, _TrueOnline):
+            trace.learn(t, self.alpha, self.gamma * self.lam, error, value, following)
+        else:
+            trace.mark(t.obs, t.action, weight)
+            trace.update(by=self.alpha * error, decay=self.gamma * self.lam)
+        return error
+
+
+class _TrueOnline(Trace):
+    """A dutch trace, and the correction that makes it the online λ-return. Sutton & Barto (2018), section 12.5."""
+
+    def __init__(self, new: Memory) -> None:
+        new.require_linear("trace='true-online'")
+        if new.values.update != "step" or new.values.layout.step_sizes:
+            raise SettingError("trace='true-online' needs update='step', and one alpha for all the weights")
+        self._values, self._z, self._expected = new.values, new.trace(), new.variable()
+
+    def cut(self, where: Tensor) -> None:
+        self._z.cut(where)
+
+    def learn(
+        self, t: Transition, alpha: Tensor, decay: Tensor, error: Tensor, value: Tensor, following: Tensor
+    ) -> None:
+        drift = value - self._expected.get()
+        self._z.mark(t.obs, t.action, 1 - alpha * self._z.read(t.obs, t.action))
+        with self._values.adding(t.obs, t.action, -alpha * drift):
+            self._z.update(alpha * (error + drift), decay)
+        self._expected.set(torch.where(t.done, 0, following))

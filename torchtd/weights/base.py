@@ -1,0 +1,126 @@
+import contextlib
+import math
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from torchtd.errors import SettingError
+from torchtd.features import Features
+from torchtd.primitives import in_range
+from torchtd.schedules import VisitDecay
+from torchtd.state import State
+
+MAX_WEIGHTS = 2**31 - 1
+NOTHING = -0.0  # adding it changes no bit of any number
+
+
+class Layout(NamedTuple):
+    state: State
+    features: Features
+    count: int
+    actions: int  # 0 for state values
+    init: Tensor | float  # one number, one for each lane, or [learner, weight]
+    # When an increment lands: "step" at once, "episode" at its episode's end, "batch" never (`increments` sums them)
+    update: str
+    allowed: Callable[[Tensor], Tensor] | None = None  # observations -> the actions that `read_all` shows
+    step_sizes: VisitDecay | None = None  # these scale every increment
+
+
+class Weights:
+    """Each learner's weights: one for each feature, or for each feature and action, or a network's."""
+
+    def __init__(self, layout: Layout) -> None:
+        self.layout = layout
+        self.state, self.features, self.count, self.actions, init, self.update, self.allowed, _ = layout
+        state = self.state
+        self.shape = (self.count, self.actions) if self.actions and self.features.linear else (self.count,)
+        self.size = math.prod(self.shape)
+        self.flat = self.increments = state.zeros(self.size, dtype=state.dtype, per_learner=True)
+        if self.size > MAX_WEIGHTS:
+            raise SettingError(f"env needs {self.size:,} weights a learner; the limit is {MAX_WEIGHTS:,}")
+        first = torch.as_tensor(init, dtype=state.dtype).to(state.device)
+        if first.any():
+            self.flat.copy_(first if first.dim() == 2 else first.expand(state.lanes)[:: state.envs, None])
+        if self.update == "batch":
+            self.increments = state.zeros(self.size, dtype=state.dtype, per_learner=True)
+        if state.shared:
+            self._envs = state.constant(state.full_envs, state.dtype)
+
+    def read(self, obs: Tensor, action: Tensor | None = None) -> Tensor:
+        """The value of each observation, or of each observation and action. State values ignore `action`."""
+        raise NotImplementedError
+
+    def read_all(self, obs: Tensor) -> Tensor:
+        """The values of every action, [env, action]. One that is not available has -infinity."""
+        if not self.actions:
+            raise SettingError("read_all needs action values: set `control = True` on the rule")
+        values = self._read_all(obs)
+        return values if self.allowed is None else torch.where(self.allowed(obs), values, -torch.inf)
+
+    def add(
+        self,
+        obs: Tensor,
+        action: Tensor | None = None,
+        *,
+        by: Tensor | float,
+        where: Tensor | None = None,
+        hit: Tensor | float = 1.0,
+    ) -> None:
+        """Add `by` times the value's gradient, for the environments in `where` or for all.
+
+        A shared table counts it as `hit` of a visit, from 0 to 1.
+        """
+        state, outer = self.state, self.state.active
+        state.active = outer if where is None else state.masked(where)
+        self._add(obs, action, self.column(by), hit)
+        state.active = outer
+
+    @contextlib.contextmanager
+    def adding(self, obs: Tensor, action: Tensor | None, by: Tensor) -> Iterator[None]:
+        """`add`, as a part of the update that the block makes: a shared table averages the two as one."""
+        self.add(obs, action, by=by)
+        yield
+
+    def terms(self, obs: Tensor, action: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        """The value's gradient, as places in `flat` and the slope at each: both [env, k]."""
+        raise NotImplementedError
+
+    def end_episode(self, done: Tensor) -> None:
+        raise NotImplementedError
+
+    def column(self, number: Tensor | float) -> Tensor:
+        """One number an environment, as [env, 1] in the weights' dtype."""
+        state = self.state
+        if not isinstance(number, Tensor):
+            return torch.full((state.lanes, 1), number, dtype=state.dtype, device=state.device)
+        return number.to(state.dtype).expand(state.lanes)[:, None]
+
+    def _add(self, obs: Tensor, action: Tensor | None, amount: Tensor, hit: Tensor | float) -> None:
+        raise NotImplementedError
+
+    def _read_all(self, obs: Tensor) -> Tensor:
+        raise NotImplementedError
+
+    def _checked(self, action: Tensor | None) -> Tensor:
+        if action is None:
+            raise SettingError("these are action values: pass the action too, or use read_all")
+        return in_range(action, self.actions, "an action")[:, None]
+
+
+class Totals:
+    """64-bit sums over all of a learner's environments."""
+
+    def __init__(self, state: State, size: int, dtype: torch.dtype) -> None:
+        self._state, self.flat = state, state.zeros(size, dtype=dtype, per_learner=True)
+
+    def at(self, index: Tensor) -> Tensor:
+        return self._state.gather(self.flat, index)
+
+    def add(self, index: Tensor, amount: Tensor, live: Tensor | None = None) -> None:
+        """By default for the environments that have not stopped."""
+        if live is None and self._state.active is not None:
+            live = self._state.active[:, None]
+        amount = amount if live is None else torch.where(live, amount, 0)
+        self._state.accumulate(self.flat, index, amount.to(self.flat.dtype))
