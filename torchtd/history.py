@@ -71,7 +71,7 @@ class History:
         place = torch.where(place < 0, place + self._span if self._longest else 0, place)
         place = torch.where(self.length > 0, place, 0)
         obs = torch.stack([cells.get(place) for cells in self._obs], 1).view(-1, *self._shape)
-        return Past(obs, self._action and self._action.get(place).long(), self._reward.get(place))
+        return Past(obs, self._action.get(place).long() if self._action else None, self._reward.get(place))
 
     def end_episode(self, done: Tensor) -> None:
         self._length.set(0, done)

@@ -45,7 +45,7 @@ class Memory:
 
     def number(self, init: float = 0.0) -> Weights:
         """One weight for each learner, which every observation reads and adds to."""
-        return self._weights(features=_Constant(), count=1, actions=0, init=init, step_sizes=None)
+        return self._weights(features=_Constant(), n_features=1, actions=0, init=init, step_sizes=None)
 
     def trace(self, kind: str = "accumulating", of: Weights | None = None) -> Trace:
         """An eligibility trace for the values, or for the weights `of`."""

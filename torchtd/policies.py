@@ -198,7 +198,7 @@ def check_fixed(policy: Policy | None, n_actions: int, caller: str) -> None:
 
 def within_available(policy: Policy | None, env: Environment) -> Policy | None:
     """A policy that does not look at the values, held to the actions that `env` has in each state."""
-    if env.available is None or policy is None:
+    if getattr(env, "available", None) is None or policy is None:
         return policy
     if isinstance(policy, Uniform):
         return Fixed(evenly(env.available, torch.float64))

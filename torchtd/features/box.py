@@ -37,8 +37,8 @@ class Boxed(Features):
             sound = False
         if not sound:
             raise SettingError(f"bounds must be finite (lows, highs), with no low above its high; got {self.bounds!r}")
-        bounds, box = tuple(map(tuple, box.tolist())), torch.from_numpy(box)
-        vars(self).update(bounds=bounds, _box=box, _whole_box=box.long())
+        corners = torch.from_numpy(box)
+        vars(self).update(bounds=tuple(map(tuple, box.tolist())), _box=corners, _whole_box=corners.long())
         if self.count(None) > MAX_FEATURES:
             raise SettingError(f"{self!r} has {self.count(None):,} features here; the limit is {MAX_FEATURES:,}")
 

@@ -19,7 +19,7 @@ NOTHING = -0.0  # adding it changes no bit of any number
 class Layout(NamedTuple):
     state: State
     features: Features
-    count: int
+    n_features: int
     actions: int  # 0 for state values
     init: Tensor | float  # one number, one for each lane, or [learner, weight]
     # When an increment lands: "step" at once, "episode" at its episode's end, "batch" never (`increments` sums them)
