@@ -1,3 +1,4 @@
+import csv
 import subprocess
 import sys
 from pathlib import Path
@@ -44,6 +45,39 @@ def test_solve(capsys):
     assert main(["solve", "racetrack", "--gamma", "1", "--out", "exact"]) == 0
     assert "-13.7\n" in capsys.readouterr().out
     assert (pd.read_csv("exact/values.csv")["v"][:10].mean(), pictures("exact")) == (pytest.approx(-13.7), ["policy"])
+
+
+def test_fit_reports_under_the_logs_own_labels(capsys):
+    rows = ["1;007;0", "1;=1+1;0", *(f"{episode};=1+1;1" for episode in (2, 3, 4)), "5;NA;0,5"]
+    Path("my log.csv").write_text("\n".join(["episode;state;reward", *rows]))
+    assert main(["fit", "my log.csv", "td", "--update", "batch", "--lam", "0,1"]) == 0
+    assert " =1+1 " in capsys.readouterr().out
+    with open("runs/my-log-td/values.csv", newline="") as file:
+        assert list(csv.reader(file, quoting=csv.QUOTE_NONNUMERIC)) == [
+            ["lam", "state", "value", "visits"],
+            *([0, "007", 0.75, 1], [0, "'=1+1", 0.75, 4], [0, "NA", 0.5, 1]),
+            *([1, "007", 0, 1], [1, "'=1+1", 0.75, 4], [1, "NA", 0.5, 1]),
+        ]
+    assert td.load("runs/my-log-td").states == ["007", "=1+1", "NA"]
+
+
+def test_fit_lists_the_logged_actions_of_each_dataset():
+    Path("log.csv").write_text("dataset,episode,state,action,reward\nb,1,A,up,2\na,1,A,down,4\na,2,B,up,6\n")
+    assert main(["fit", "log.csv", "q-learning", "--alpha", "0.5", "--out", "out"]) == 0
+    assert pd.read_csv("out/values.csv").values.tolist() == [
+        ["a", "A", "down", 2, 1],
+        ["a", "B", "up", 3, 1],
+        ["b", "A", "up", 1, 1],
+    ]
+
+
+def test_export_has_a_row_for_each_point_and_overwrites_nothing():
+    result = td.train(td.envs.RandomWalk(), td.TD(td.Sweep([0.1, 0.2])), seeds=3, episodes=4, out="run")
+    assert [main(["export", "run"]), main(["export", "run", "summary", "--out", "each.csv"])] == [0, 0]
+    curves = pd.read_csv("run/curves.csv").set_index(["alpha", "seed", "episode"]).to_xarray()
+    assert curves["rms"].values == pytest.approx(result.curves["rms"].values)
+    assert pd.read_csv("each.csv")["steps"].tolist() == result.summary["steps"].values.ravel().tolist()
+    assert main(["export", "run", "--out", "each.csv"]) == 2
 
 
 def test_reproduce_lists_its_experiments(capsys):
@@ -96,6 +130,29 @@ def test_reproduce_racetrack_at_a_smaller_size(monkeypatch):
         ("plot nowhere", "'nowhere' is not a finished"),
         ("reproduce everything", "no experiment 'everything'"),
         ("fly", "'fly'"),
+        ("train racetrack q-lerning --steps 9", "did you mean 'q-learning'?"),
+        ("train racetrack sarsa --steps 9 --lambda 1", "did you mean '--lam'?"),
+        ("train racetrack sarsa --steps 9 --wind 1", "--wind applies only to "),
+        ("train racetrack sarsa --steps 9 --policy uniform --epsilon 1", "applies only to --policy epsilon-greedy"),
+        ("train racetrack td --steps 9 --policy optimal --observe position", "observe to be 'state'"),
+        ("train racetrack sarsa,sarsa --steps 9", "repeats a name"),
+        ("train racetrack sarsa --steps 9,10", "steps"),
+        ("train racetrack sarsa --steps 9 --seeds 9..1", "the range 9..1"),
+        ("train racetrack sarsa --steps 9 --dtype half", "dtype must be"),
+        ("train racetrack sarsa --steps 9 --alpha linear:1:0:step=5", "did you mean 'steps'?"),
+        ("train racetrack sarsa --steps 9 --scheduler=", "needs an address"),
+        ("train racetrack sarsa --steps 9 --checkpoint-every -1", "seconds"),
+        ("train random-walk td --steps 9 --n 2.5", "env.n must be a whole number"),
+        ("train finite-mdp td --steps 9", "needs a value for state"),
+        ("train finite-mdp td --steps 9 --state [0", "is not JSON"),
+        ("train no_such_module:Maze td --steps 9", "cannot import no_such_module: ModuleNotFoundError"),
+        ("train json:loads td --steps 9", "json has no td.Environment called 'loads'"),
+        ("train", "required: ENV, RULE"),
+        ("solve random-walk --n 3,5", "one value of n"),
+        ("fit nothing.csv td", "no file 'nothing.csv'"),
+        ("run nothing.toml", "no file 'nothing.toml'"),
+        ("resume nowhere", "no folder 'nowhere'"),
+        ("export nowhere", "'nowhere' is not a finished"),
     ],
 )
 def test_an_error_is_one_line_and_leaves_nothing(command, cause, capsys):

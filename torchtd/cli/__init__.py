@@ -1,11 +1,13 @@
 """The command line. It imports torch only once a command needs it."""
 
 import argparse
+import contextlib
 import importlib
 import io
+import signal
 import sys
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from torchtd.cli.parsing import Parser
@@ -14,9 +16,11 @@ from torchtd.errors import TorchTDError
 COMMANDS = {
     "train": "train a sweep of learners:  torchtd train racetrack q-learning --alpha 0.1,0.5 --steps 100000",
     "run": "train what an experiment file describes:  torchtd run experiment.toml",
+    "resume": "finish a stopped run, or extend it:  torchtd resume runs/first --steps 200000",
     "fit": "learn from logged episodes:  torchtd fit episodes.csv td --update batch",
     "solve": "exact values:  torchtd solve racetrack --gamma 1",
     "plot": "draw the pictures of a saved run:  torchtd plot runs/first",
+    "export": "write a saved run as a tidy CSV table:  torchtd export runs/first",
     "reproduce": "run a published experiment, or list them:  torchtd reproduce racetrack",
 }
 
@@ -31,18 +35,39 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument("arguments", nargs=argparse.REMAINDER, help="see torchtd COMMAND --help")
     try:
         command = parser.parse_args(argv[:1] or ["--help"]).command
-        with warnings.catch_warnings():
+        with warnings.catch_warnings(), _sigterm_interrupts():
             warnings.showwarning = _show_warning
             importlib.import_module(f"{__name__}.{command}").main(argv[1:])
     except BrokenPipeError:  # the reader, such as `head`, has had enough
         return 141
     except (TorchTDError, OSError, MemoryError, NotImplementedError) as error:
-        print(f"torchtd: error: {' '.join(str(error).split()) or type(error).__name__}", file=sys.stderr)
+        _say(f"error: {' '.join(str(error).split()) or type(error).__name__}", error)
         return 2
-    except KeyboardInterrupt:
-        print("torchtd: interrupted", file=sys.stderr)
-        return 130
+    except KeyboardInterrupt as error:
+        _say("interrupted", error)
+        return 128 + (signal.SIGTERM if isinstance(error, Terminated) else signal.SIGINT)
     return 0
+
+
+class Terminated(KeyboardInterrupt):
+    """SIGTERM, as a cluster sends at a job's time limit."""
+
+
+@contextlib.contextmanager
+def _sigterm_interrupts() -> Iterator[None]:
+    def interrupt(*_: object) -> None:
+        raise Terminated
+
+    previous = signal.signal(signal.SIGTERM, interrupt)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, previous)
+
+
+def _say(text: str, error: BaseException) -> None:
+    command = vars(error).get("carry_on")
+    print(f"torchtd: {text}" + (f"; to carry on: {command}" if command else ""), file=sys.stderr)
 
 
 def _show_warning(message: Any, *where: Any, **more: Any) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 
 import torchtd as td
 from torchtd.cli.fields import SCALARS, form_of, from_text, listed
-from torchtd.cli.names import GYM, ROLES, Gym, Imports, Optimal, is_required, kind_of
+from torchtd.cli.names import GYM, PARTS, ROLES, Gym, Imports, Optimal, is_required, kind_of
 from torchtd.cli.parsing import check_keys
 from torchtd.cli.search import DRAWS, Search
 from torchtd.errors import SettingError
@@ -20,14 +20,14 @@ DEFAULT_NAMES = {"policy": "epsilon-greedy"}
 class Builder:
     """A part is a name, or a table of a `name` and fields. `where` is the dotted path of a key, for errors."""
 
-    imports: Imports = None
+    imports: Imports = dataclasses.field(default_factory=Imports)
     search: Search | None = None
     env: Any = None  # whose optimal policy "optimal" is
 
     def parts(self, given: Mapping[str, Any]) -> dict[str, Any]:
         """Those of env, rule, policy and features that are given."""
         self.env = self.part("env", given["env"], "env") if "env" in given else None
-        others = {role: self.part(role, given[role], role) for role in ("rule", "policy", "features") if role in given}
+        others = {role: self.part(role, given[role], role) for role in PARTS[1:] if role in given}
         return others if self.env is None else {"env": self.env} | others
 
     def part(self, role: str, data: Any, where: str) -> Any:
@@ -64,7 +64,7 @@ class Builder:
         if form in ROLES:
             return None if data == "none" else self.part(form, data, where)
         if isinstance(data, str):
-            with _naming(where):
+            with naming(where):
                 data = from_text(form, data)
         if form in SCALARS and isinstance(data, list):
             data = {"sweep": data}
@@ -82,7 +82,7 @@ class Builder:
             return values[0] if len(values) == 1 else td.Sweep(values)
         if self.search is None:
             raise SettingError(f"{where} is drawn at random, so it needs a [search] table with a number of trials")
-        with _naming(where):
+        with naming(where):
             return td.Sweep(self.search.draw(where, how, values, whole=form == "int"), along="trial")
 
     def _single(self, form: str, data: Any, where: str) -> Any:
@@ -110,7 +110,7 @@ def names_in(name: Any, where: str) -> list[str]:
 def _schedule(text: str, where: str) -> dict[str, str]:
     """The table for text such as linear:1:0.05:episodes=1000. Values without a key fill the fields in order."""
     name, *parts = text.split(":")
-    fields = [field.name for field in given_fields(kind_of("schedule", name))]
+    fields = [field.name for field in given_fields(kind_of("schedule", name, Imports()))]
     bare = [part for part in parts if "=" not in part]
     keyed = dict(part.split("=", 1) for part in parts if "=" in part)
     if len(bare) > 2 or keyed.keys() & {"name", *fields[: len(bare)]}:
@@ -119,7 +119,7 @@ def _schedule(text: str, where: str) -> dict[str, str]:
 
 
 @contextlib.contextmanager
-def _naming(where: str) -> Iterator[None]:
+def naming(where: str) -> Iterator[None]:
     try:
         yield
     except SettingError as error:

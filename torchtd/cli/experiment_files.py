@@ -2,19 +2,27 @@
 
 import contextlib
 import itertools
+import re
 import tomllib
 from collections import Counter
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from torchtd.cli.building import Builder, names_in
-from torchtd.cli.names import Imports
+from torchtd.acting import fit_together
+from torchtd.cli.building import Builder, names_in, naming
+from torchtd.cli.names import PARTS, Imports, kind_of
 from torchtd.cli.options import Training, keywords
 from torchtd.cli.output import folder_name
 from torchtd.cli.parsing import check_keys
 from torchtd.cli.search import Search
+from torchtd.envs.base import check_env
 from torchtd.errors import SettingError
+from torchtd.job import Settings
+from torchtd.metrics import parse_record
+from torchtd.options import budget_of
 from torchtd.settings import given_fields
+from torchtd.sweep import Grid, seed_axis
 
 MAX_BYTES = 10**7
 MAX_RUNS = 1_000
@@ -23,18 +31,13 @@ TRAIN_KEYS = ("policy", "features", *(field.name for field in given_fields(Train
 
 
 class Run(NamedTuple):
-    env: str  # its label
-    rule: str
+    name: str  # of its folder
     settings: dict[str, Any]
-
-    @property
-    def folder(self) -> Path:
-        return Path(folder_name(self.env), folder_name(self.rule))
 
 
 class Experiment(NamedTuple):
     text: str
-    out: Path | None
+    defaults: dict[str, Any]  # for the flags that apply to the whole experiment
     runs: list[Run]
 
 
@@ -46,8 +49,8 @@ class Entry(NamedTuple):
     train: dict[str, Any]  # what its runs do otherwise than the rest of the file
 
 
-def read_experiment(file: Path, imports: Imports, flags: dict[str, Any]) -> Experiment:
-    """Every environment with every rule. `flags` override the file, and paths in it start from its own folder."""
+def read_experiment(file: Path, base: Path, imports: Imports, *flags: Mapping[str, Any]) -> Experiment:
+    """Every environment with every rule. `flags` override the file, and paths in it start from `base`."""
     if not file.is_file():
         raise SettingError(f"there is no file '{file}'")
     if file.stat().st_size > MAX_BYTES:
@@ -55,35 +58,54 @@ def read_experiment(file: Path, imports: Imports, flags: dict[str, Any]) -> Expe
     try:
         text = file.read_text(encoding="utf-8-sig")
         data = _with_underscores(tomllib.loads(text))
-        check_keys(data, ["env", "rule", "search", "out", *TRAIN_KEYS], "")
+        check_keys(data, ["env", "rule", "search", "out", "checkpoint_every", *TRAIN_KEYS], "")
         if not isinstance(data.get("out", ""), str):
             raise SettingError(f"out must be the path of a folder, got {data['out']!r}")
-        with contextlib.chdir(file.parent):
+        with contextlib.chdir(base):
             runs = _runs(data, imports, flags)
     except (SettingError, tomllib.TOMLDecodeError, UnicodeDecodeError, RecursionError) as error:
         raise SettingError(f"{file}: {error}") from None
-    return Experiment(text, file.parent / Path(data["out"]).expanduser() if "out" in data else None, runs)
+    defaults = {"out": base / Path(data["out"]).expanduser()} if "out" in data else {}
+    return Experiment(text, defaults | {key: data[key] for key in data.keys() & {"checkpoint_every"}}, runs)
 
 
-def _runs(data: dict[str, Any], imports: Imports, flags: dict[str, Any]) -> list[Run]:
-    envs, rules = _entries(data, "env"), _entries(data, "rule")
+def _runs(data: dict[str, Any], imports: Imports, flags: Sequence[Mapping[str, Any]]) -> list[Run]:
+    envs, rules = _entries(data, "env", imports), _entries(data, "rule", imports)
     if len(envs) * len(rules) > MAX_RUNS:
         raise SettingError(f"it has more than {MAX_RUNS:,} pairs of an env and a rule: use lists to sweep settings")
     search, runs = _search(data["search"]) if "search" in data else None, []
     for env, rule in itertools.product(envs, rules):
         given = {"env": env.part, "rule": rule.part}
-        for layer in data, env.train, rule.train, flags:
+        for layer in data, env.train, rule.train, *flags:
             if BUDGETS & layer.keys():  # a budget replaces one in the other unit too
                 given = {key: value for key, value in given.items() if key not in BUDGETS}
             given |= {key: value for key, value in layer.items() if key in TRAIN_KEYS}
-        builder = Builder(imports, search)
-        runs.append(Run(env.label, rule.label, builder.parts(given) | keywords(Training, given, builder)))
+        builder, name = Builder(imports, search), f"{env.label}_{rule.label}"
+        with naming(name) if len(envs) * len(rules) > 1 else contextlib.nullcontext():
+            runs.append(Run(name, builder.parts(given) | keywords(Training, given, builder)))
+            _check(runs[-1].settings)
+    for name, count in Counter(run.name.lower() for run in runs).items():
+        if count > 1:
+            raise SettingError(f"two runs would share the folder {name!r}: give each table its own label")
     if search and not search.used:
         raise SettingError("[search] has nothing to draw: give a setting a range, as in alpha = {uniform = [0, 1]}")
     return runs
 
 
-def _entries(data: dict[str, Any], role: str) -> list[Entry]:
+def _check(given: dict[str, Any]) -> None:
+    """Find now what td.train would refuse only after the runs before this one."""
+    budget_of(given.get("steps"), given.get("episodes"))
+    seed_axis(given.get("seeds", 1))
+    settings = Settings(**dict.fromkeys(PARTS) | {role: given[role] for role in given.keys() & PARTS})
+    grid = Grid.over(settings, seed_axis(1))
+    parse_record(given.get("record"), grid)
+    for one, _ in grid.variants(settings):
+        assert one.env is not None
+        check_env(one.env)
+        fit_together(one.env, one.rule, one.policy, one.features)
+
+
+def _entries(data: dict[str, Any], role: str, imports: Imports) -> list[Entry]:
     given = data.get(role)
     if not given:
         raise SettingError(f'it names no {role}: add {role} = "NAME", or a [[{role}]] table with a name')
@@ -94,16 +116,17 @@ def _entries(data: dict[str, Any], role: str) -> list[Entry]:
         if not isinstance(train, dict):
             raise SettingError(f"{role}.train must be a table, got {train!r}")
         check_keys(train, TRAIN_KEYS, f"{role}.train")
+        for key in part.keys() & TRAIN_KEYS:  # in TOML, a key below a table's heading belongs to that table
+            names = names_in(part.get("name"), role)
+            if all(field.name != key for name in names for field in given_fields(kind_of(role, name, imports))):
+                raise SettingError(f"{key} goes above the first table, or in [{role}.train]")
         if label is None:
-            label = ",".join(names_in(part.get("name"), role))
+            label = folder_name(*names_in(part.get("name"), role))
             counts[label] += 1
             label += f"-{counts[label]}" * (counts[label] > 1)
-        elif not isinstance(label, str) or not folder_name(label):
-            raise SettingError(f"{role}.label must be text with a letter or a digit, got {label!r}")
+        elif not isinstance(label, str) or not re.fullmatch(r"[\w-]{1,50}", label):
+            raise SettingError(f"{role}.label must be up to 50 letters, digits, - and _; got {label!r}")
         entries.append(Entry(label, part, train))
-    for name, count in Counter(folder_name(entry.label).lower() for entry in entries).items():
-        if count > 1:
-            raise SettingError(f"two of the {role} tables would share the folder {name!r}: give each its own label")
     return entries
 
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from torchtd.cli.building import DEFAULT_NAMES, names_in
 from torchtd.cli.fields import form_of, listed, shown
-from torchtd.cli.names import ROLES, built_in, is_required, kind_of
+from torchtd.cli.names import ROLES, Imports, built_in, is_required, kind_of
 from torchtd.cli.parsing import Parser
 from torchtd.errors import SettingError
 from torchtd.settings import given_fields
@@ -23,10 +23,9 @@ def flag_of(key: Iterable[str]) -> str:
     return "--" + "-".join(key).replace("_", "-")
 
 
-def add_fields(group: Any, kind: type, only: Sequence[str] | None = None) -> None:
+def add_fields(group: Any, kind: type) -> None:
     for field in given_fields(kind):
-        if only is None or field.name in only:
-            _add_field(group, field, [flag_of([field.name])], field.name)
+        _add_field(group, field, [flag_of([field.name])], field.name)
 
 
 def add_role(parser: Parser, name: str, more: str = "") -> None:
@@ -76,7 +75,7 @@ def _fields_under(
 ) -> Iterator[tuple[str, Key, dataclasses.Field[Any]]]:
     """The fields of the named classes, and of the parts that those hold in turn, each with a title for the help."""
     for one in names_in(name, role) if name else ():
-        for field in given_fields(kind_of(role, one)):
+        for field in given_fields(kind_of(role, one, Imports())):
             key, form = (*path, field.name), form_of(field)
             yield f"{path[-1]} {name}", key, field
             if form in ROLES and len(key) < 4:

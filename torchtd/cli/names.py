@@ -4,9 +4,10 @@ import dataclasses
 import functools
 import importlib
 import re
+import shlex
 import sys
 import traceback
-from collections.abc import Mapping
+from collections.abc import Iterable
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -16,8 +17,6 @@ from torchtd.cli.parsing import suggestion
 from torchtd.errors import SettingError
 from torchtd.settings import given_fields
 
-Imports = Mapping[str, ModuleType] | None  # the user's modules that a file may name; None imports on demand
-
 ROLES = {
     "env": ("envs", "Environment"),
     "rule": ("rules", "Rule"),
@@ -25,7 +24,28 @@ ROLES = {
     "features": ("features", "Features"),
     "schedule": ("schedules", "Schedule"),
 }
+PARTS = ("env", "rule", "policy", "features")
 GYM = "gym:"
+
+
+@dataclasses.dataclass
+class Imports:
+    """The user's modules. Importing runs code, so a name on the command line may ask for it, and one in a file not."""
+
+    modules: dict[str, ModuleType] = dataclasses.field(default_factory=dict)
+    on_demand: bool = True
+
+    @classmethod
+    def only(cls, sources: Iterable[str]) -> "Imports":
+        return cls({source: _imported(source) for source in sources}, on_demand=False)
+
+    def module(self, source: str) -> ModuleType:
+        if self.on_demand:
+            return self.modules.setdefault(source, _imported(source))
+        for module in self.modules.values():
+            if module.__name__ == (Path(source).stem if source.endswith(".py") else source):
+                return module
+        raise SettingError(f"it would run the code in {source}: if you trust that, pass --import {shlex.quote(source)}")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -64,10 +84,10 @@ def is_required(field: dataclasses.Field[Any]) -> bool:
     return field.default is dataclasses.MISSING and field.default_factory is dataclasses.MISSING
 
 
-def kind_of(role: str, name: str, imports: Imports = None) -> type:
+def kind_of(role: str, name: str, imports: Imports) -> type:
     """The class of a built-in name in any case or spelling, of `gym:ID`, or of `module:Class`."""
     if role == "env" and name.startswith(GYM):
-        if imports is not None and name.count(":") > 1:
+        if not imports.on_demand and name.count(":") > 1:
             raise SettingError(f"{name!r} would have Gymnasium import a module: pass --import, and give the id alone")
         return Gym
     if ":" in name:
@@ -78,7 +98,7 @@ def kind_of(role: str, name: str, imports: Imports = None) -> type:
     raise SettingError(f"there is no {role} {name!r}; {suggestion(name, built_in(role))}")
 
 
-def imported(source: str) -> ModuleType:
+def _imported(source: str) -> ModuleType:
     """A user's module, by its name or as a .py file. The current folder is searched first."""
     file = Path(source).expanduser() if source.endswith(".py") else None
     folder = str((file.parent if file else Path()).resolve())
@@ -97,9 +117,7 @@ def imported(source: str) -> ModuleType:
 
 def _users_own(role: str, name: str, imports: Imports) -> type:
     source, _, attribute = name.rpartition(":")
-    if imports is not None and source not in imports:
-        raise SettingError(f"{name!r} would run the code in {source}: if you trust it, pass --import {source}")
-    module, base = imported(source) if imports is None else imports[source], getattr(td, ROLES[role][1])
+    module, base = imports.module(source), getattr(td, ROLES[role][1])
     fitting = {key: kind for key, kind in vars(module).items() if isinstance(kind, type) and issubclass(kind, base)}
     if attribute not in fitting:
         raise SettingError(f"{source} has no td.{base.__name__} called {attribute!r}; {suggestion(attribute, fitting)}")

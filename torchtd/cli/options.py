@@ -9,9 +9,7 @@ import torch
 from torchtd.cli.building import Builder
 from torchtd.engines import ENGINES
 from torchtd.metrics import METRICS
-from torchtd.settings import check_choice, choice, setting
-
-DTYPES = ("float32", "float64")
+from torchtd.settings import check_choice, choice, given_fields, setting
 
 
 def option(default: Any, help: str) -> Any:
@@ -24,7 +22,7 @@ class Learning:
     bins: int = option(100, "most points in a curve")
     engine: str = choice(*ENGINES)
     device: str = option("cpu", "such as cuda")
-    dtype: str = choice(*DTYPES)
+    dtype: str = choice("float32", "float64")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,7 +47,9 @@ def keywords(kind: type, given: Mapping[str, Any], builder: Builder) -> dict[str
     values = builder.fields(kind, given, "")
     if isinstance(given.get("seeds"), str) and "," not in given["seeds"] and len(values["seeds"]) == 1:
         (values["seeds"],) = values["seeds"]
+    for field in given_fields(kind):
+        if "choices" in field.metadata and field.name in values:
+            check_choice(field.name, values[field.name], field.metadata["choices"])
     if "dtype" in values:
-        check_choice("dtype", values["dtype"], DTYPES)
         values["dtype"] = getattr(torch, values["dtype"])
     return values

@@ -29,7 +29,19 @@ def folder_for(arguments: dict[str, Any], default: Path) -> Path:
 
 def folder_name(*names: str) -> str:
     """A user's names as one harmless part of a path."""
-    return "-".join(re.sub(r"\W+", "-", name.rpartition(":")[2]).strip("-")[:60] for name in names)
+    return re.sub(r"\W+", "-", "-".join(re.sub(r"[^,]*:", "", name) for name in names)).strip("-")[:50] or "run"
+
+
+def stacked(tables: "dict[str, pandas.DataFrame]") -> "pandas.DataFrame":
+    """The tables of several runs as one. The columns that some lack, which are their swept settings, come first."""
+    import pandas
+
+    gappy = (one.astype(dict.fromkeys(one.select_dtypes("int64"), "Int64")) for one in tables.values())  # not floats
+    table = pandas.concat(gappy, ignore_index=True)
+    table = table[sorted(table, key=lambda name: all(name in one for one in tables.values()))]
+    runs = pandas.CategoricalIndex(list(tables)).repeat([len(one) for one in tables.values()])
+    table.insert(0, "run", runs, allow_duplicates=True)
+    return table
 
 
 def write_csv(table: "pandas.DataFrame", path: Path) -> None:

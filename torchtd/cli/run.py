@@ -1,20 +1,22 @@
 """torchtd run"""
 
 import functools
-from collections.abc import Sequence
+import json
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-
-import pandas as pd
+from typing import Any
 
 import torchtd as td
-from torchtd.cli.experiment_files import read_experiment
+from torchtd.cli.experiment_files import BUDGETS, TRAIN_KEYS, Run, read_experiment
 from torchtd.cli.flags import add_fields
-from torchtd.cli.names import imported
+from torchtd.cli.names import PARTS, Imports
 from torchtd.cli.options import Training
-from torchtd.cli.output import add_output, add_quiet, folder_for, folder_name, write_csv
+from torchtd.cli.output import add_output, folder_for, folder_name, stacked, write_csv
 from torchtd.cli.parsing import Parser
-from torchtd.cli.running import report
-from torchtd.folders import claimed
+from torchtd.cli.running import add_import, add_oversight, is_begun, oversight, report, resumable
+from torchtd.describing import is_built_in
+from torchtd.folders import claimed, held
+from torchtd.storage import reading
 
 DESCRIPTION = """Train every environment of an experiment file with every rule. Flags override the file.
 
@@ -25,29 +27,63 @@ DESCRIPTION = """Train every environment of an experiment file with every rule. 
   [[rule]]
   name = "sarsa"
   alpha = [0.1, 0.5]"""
-COPY = "experiment.toml"
+COPY, CALL = "experiment.toml", "experiment.json"  # the file, and where and with which flags it was run
 
 
 def main(argv: Sequence[str]) -> None:
     parser = Parser("run", DESCRIPTION, usage="torchtd run FILE [options]")
     parser.add_argument("file", type=Path, metavar="FILE", help="the experiment, in TOML")
-    parser.add_argument("--import", action="append", metavar="MODULE", help="a module whose classes the file may name")
+    add_import(parser)
     add_fields(parser, Training)
     add_output(parser, "the file's out, or runs/FILE")
-    add_quiet(parser)
+    add_oversight(parser)
     arguments = parser.read(argv)
-    file, imports = arguments["file"].expanduser(), {name: imported(name) for name in arguments.get("import", ())}
-    experiment = read_experiment(file, imports, arguments)
-    if experiment.out:
-        arguments.setdefault("out", experiment.out)
+    file, imports = arguments["file"].expanduser(), Imports.only(arguments.get("import", ()))
+    flags = {name: arguments.pop(name) for name in TRAIN_KEYS if name in arguments}
+    experiment = read_experiment(file, file.parent, imports, flags)
+    arguments = experiment.defaults | arguments
     with claimed(folder_for(arguments, Path("runs", folder_name(file.stem)))) as folder:
-        (folder / COPY).write_text(experiment.text, encoding="utf-8")
-        tables = []
-        for run in experiment.runs:
-            print(f"== {run.env}, {run.rule}")
-            out = folder / run.folder
-            tables.append(
-                report(functools.partial(td.train, **run.settings, out=out, progress=arguments.get("progress")), out)
-            )
+        try:
+            (folder / COPY).write_text(experiment.text, encoding="utf-8")
+            (folder / CALL).write_text(json.dumps({"in": str(file.parent.resolve()), "flags": flags}), encoding="utf-8")
+            _carry_out(experiment.runs, folder, arguments, imports)
+        finally:
+            if not _has_begun(folder):  # nothing is lost, and the folder is free again
+                for name in COPY, CALL:
+                    (folder / name).unlink(missing_ok=True)
+
+
+def is_experiment(folder: Path) -> bool:
+    return (folder / CALL).is_file()
+
+
+def resume(folder: Path, arguments: Mapping[str, Any], imports: Imports) -> None:
+    """Finish or extend the runs that were begun, and start the others."""
+    with held(folder):
+        with reading(folder):
+            call = json.loads((folder / CALL).read_text(encoding="utf-8"))
+            base, flags = Path(call["in"]), dict(call["flags"])
+        experiment = read_experiment(folder / COPY, base if base.is_dir() else folder, imports, flags, arguments)
+        _carry_out(experiment.runs, folder, experiment.defaults | dict(arguments), imports)
+
+
+def _has_begun(folder: Path) -> bool:
+    return any(is_begun(run) for run in folder.iterdir())
+
+
+def _carry_out(runs: list[Run], folder: Path, arguments: Mapping[str, Any], imports: Imports) -> None:
+    tables = {}
+    with resumable(folder, arguments, imports, _has_begun), oversight(arguments, imports) as shared:
+        for run in runs:
+            out, settings = folder / run.name, run.settings
+            if is_begun(out):
+                again = {name: settings[name] for name in (*BUDGETS, "device") if name in arguments}
+                again |= {name: settings[name] for name in PARTS if not is_built_in(settings.get(name))}
+                learn = functools.partial(td.resume, out, **again, **shared)
+            else:
+                learn = functools.partial(td.train, **settings, out=out, **shared)
+            print(f"{run.name}: ", end="", flush=True)
+            tables[run.name] = report(learn, out)
             print()
-        write_csv(pd.concat(tables), folder / "table.csv")
+        write_csv(stacked(tables), folder / "table.csv")
+    print(f"wrote {folder}")

@@ -1,13 +1,82 @@
-"""What the commands that train do alike."""
+"""What the commands that train do alike: where they run, what they report, and how to carry on after a stop."""
 
+import contextlib
+import shlex
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
+from typing import Any
 
 import pandas as pd
 
 import torchtd as td
-from torchtd.cli.output import show, write_csv
+from torchtd.cli.flags import flag_of
+from torchtd.cli.names import Imports
+from torchtd.cli.output import add_quiet, show, write_csv
+from torchtd.cli.parsing import Parser
+from torchtd.errors import NoCheckpoint, NotSaved, SettingError
+from torchtd.folders import PLAN, UNFINISHED
+from torchtd.storage import RUN
+
+CONNECT_WITHIN = 10  # seconds
+
+
+def add_oversight(parser: Parser) -> None:
+    parser.add_argument("--checkpoint-every", type=float, metavar="SECONDS", help="(default: 30)")
+    parser.add_argument("--scheduler", metavar="ADDRESS", help="of a Dask cluster, whose workers share the learners")
+    add_quiet(parser)
+
+
+def add_import(parser: Parser) -> None:
+    parser.add_argument("--import", action="append", metavar="MODULE", help="a module or .py file with your classes")
+
+
+def is_begun(folder: Path) -> bool:
+    return (folder / RUN).exists() or (folder / UNFINISHED / PLAN).exists()
+
+
+@contextlib.contextmanager
+def oversight(arguments: Mapping[str, Any], imports: Imports) -> Iterator[dict[str, Any]]:
+    """The keyword arguments that td.train and td.resume share."""
+    keywords = {name: arguments.get(name) for name in ("progress", "checkpoint_every")}
+    if "scheduler" not in arguments:
+        yield keywords
+        return
+    with _client(arguments["scheduler"]) as client:
+        for module in imports.modules.values():
+            if module.__file__ and not module.__package__:  # a package must be installed on the workers
+                client.upload_file(module.__file__)
+        yield keywords | {"client": client}
+
+
+def _client(address: str) -> Any:
+    try:
+        from distributed import Client
+    except ImportError:
+        raise SettingError("--scheduler needs Dask: pip install 'torchtd[cluster]'") from None
+    if not address.strip():  # Dask would start a cluster of its own
+        raise SettingError("--scheduler needs an address, such as tcp://HOST:8786")
+    try:
+        return Client(address, timeout=CONNECT_WITHIN, set_as_default=False)
+    except (OSError, ValueError) as error:
+        raise SettingError(f"cannot reach a scheduler at {address!r}: {error}") from None
+
+
+@contextlib.contextmanager
+def resumable(
+    folder: Path, arguments: Mapping[str, Any], imports: Imports, saved: Callable[[Path], bool] = is_begun
+) -> Iterator[None]:
+    """Have an error that stops the run give the command that carries it on."""
+    try:
+        yield
+    except (KeyboardInterrupt, NoCheckpoint, NotSaved) as error:
+        words = ["torchtd", "resume", f"./{folder}" if str(folder).startswith("-") else str(folder)]
+        words += [word for source in imports.modules for word in ("--import", source)]
+        for name in "steps", "episodes", "checkpoint_every", "scheduler":
+            words += [flag_of([name]), str(arguments[name])] if name in arguments else []
+        if saved(folder):
+            vars(error)["carry_on"] = shlex.join(words)
+        raise
 
 
 def report(learn: Callable[[], td.Result], folder: Path) -> pd.DataFrame:
@@ -22,5 +91,4 @@ def report(learn: Callable[[], td.Result], folder: Path) -> pd.DataFrame:
     write_pictures(result, folder)
     print(f"{result.grid.size:,} learner(s), {steps:,} steps, {seconds:.1f} s, {result.engine} engine\n")
     show(table)
-    print(f"\nwrote {folder}")
     return table

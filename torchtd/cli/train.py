@@ -6,11 +6,11 @@ from pathlib import Path
 import torchtd as td
 from torchtd.cli.building import Builder
 from torchtd.cli.flags import add_fields, add_role, read_with_parts
-from torchtd.cli.names import built_in
+from torchtd.cli.names import PARTS, built_in
 from torchtd.cli.options import Training, keywords
-from torchtd.cli.output import add_output, add_quiet, folder_for, folder_name
+from torchtd.cli.output import add_output, folder_for, folder_name
 from torchtd.cli.parsing import Parser
-from torchtd.cli.running import report
+from torchtd.cli.running import add_oversight, oversight, report, resumable
 
 DESCRIPTION = """Train one learner for each combination of settings and seeds.
 
@@ -28,8 +28,11 @@ def main(argv: Sequence[str]) -> None:
     add_role(parser, "--features", " (default: table)")
     add_fields(parser, Training)
     add_output(parser, "runs/ENV-RULE")
-    add_quiet(parser)
-    arguments, builder = read_with_parts(parser, argv, ["env", "rule", "policy", "features"]), Builder()
+    add_oversight(parser)
+    arguments, builder = read_with_parts(parser, argv, PARTS), Builder()
     settings = builder.parts(arguments) | keywords(Training, arguments, builder)
     folder = folder_for(arguments, Path("runs", folder_name(arguments["env"]["name"], arguments["rule"]["name"])))
-    report(lambda: td.train(**settings, out=folder, progress=arguments.get("progress")), folder)
+    arguments = {name: arguments[name] for name in arguments.keys() - settings.keys()}  # the folder keeps the rest
+    with resumable(folder, arguments, builder.imports), oversight(arguments, builder.imports) as shared:
+        report(lambda: td.train(**settings, out=folder, **shared), folder)
+    print(f"\nwrote {folder}")

@@ -1,0 +1,108 @@
+"""What a command line hands to td.train."""
+
+import contextlib
+import shlex
+import sys
+
+import pytest
+import torch
+
+import torchtd as td
+from torchtd import rules
+from torchtd.cli import main
+from torchtd.cli.names import ROLES, built_in, kebab
+from torchtd.settings import given_fields
+
+
+class Called(Exception):
+    pass
+
+
+@pytest.fixture
+def given(monkeypatch):
+    def train(**arguments):
+        raise Called(arguments)
+
+    def given(command):
+        with pytest.raises(Called) as called:
+            main(["train", *shlex.split(command)])
+        return called.value.args[0]
+
+    monkeypatch.setattr(td, "train", train)
+    return given
+
+
+def test_names():
+    classes = "QLearning", "TD", "NStepTD", "GTD2", "RandomMDP", "OffPolicyTD", "DynaQ"
+    assert [*map(kebab, classes)] == ["q-learning", "td", "n-step-td", "gtd2", "random-mdp", "off-policy-td", "dyna-q"]
+    assert {*td.envs.__all__} - {kind.__name__ for kind in built_in("env").values()} == {"Batch", "Environment"}
+    left_out = {*rules.__all__} - {kind.__name__ for kind in built_in("rule").values()}
+    assert all(name.endswith("Rule") or name == "Transition" for name in left_out)
+
+
+@pytest.mark.parametrize("role", [role for role in ROLES if role != "schedule"])
+def test_every_field_of_every_class_has_a_flag(role, capsys):
+    for name, kind in built_in(role).items():
+        words = {"env": [name], "rule": ["racetrack", name]}.get(role, [f"--{role}", name])
+        with contextlib.suppress(SystemExit):
+            main(["train", *words, "--help"])
+        text = capsys.readouterr().out
+        assert "usage" in text
+        assert all(f"--{role}-{field.name.replace('_', '-')} " in text for field in given_fields(kind))
+
+
+def test_lists_sweep_numbers_words_and_names(given):
+    found = given("--quiet --n 3..5,9 RandomWalk td,monte_carlo --trace replacing,accumulating --alpha=1e-2")
+    assert found["env"] == td.envs.RandomWalk(td.Sweep([3, 4, 5, 9]))
+    assert found["rule"].labels == ("td", "monte_carlo")
+    assert found["rule"].values[0] == td.TD(0.01, trace=td.Sweep(["replacing", "accumulating"]))
+    assert found["rule"].values[1] == td.MonteCarlo(0.01)
+
+
+def test_the_arguments_of_train(given):
+    found = given("racetrack sarsa --seeds 7, --steps 1e6 --record length --no-keep-values --dtype float64 --init -1,1")
+    expected = {"seeds": (7,), "steps": 10**6, "record": ("length",), "keep_values": False, "dtype": torch.float64}
+    assert found | expected | {"init": td.Sweep([-1, 1])} == found
+    assert given("racetrack sarsa --seeds 7")["seeds"] == 7
+
+
+def test_schedules_take_sweeps(given):
+    found = given("racetrack sarsa --alpha inverse:1,0.5:episodes=10,20")
+    assert found["rule"].alpha == td.InverseDecay(td.Sweep([1, 0.5]), episodes=td.Sweep([10, 20]))
+
+
+def test_fields_of_one_name(given, capsys):
+    found = given("cliff-walking sarsa --gamma 0.5 --env-gamma 0.9 --max-episode-steps 7")
+    assert (found["rule"].gamma, found["env"].gamma, found["max_episode_steps"]) == (0.5, 0.9, 7)
+    found = given("mine:Corridor mine:Wary --env-n 6 --rule-n 2")
+    assert (found["env"].n, found["rule"].n) == (6, 2)
+    assert main(["train", "mine:Corridor", "mine:Wary", "--n", "6"]) == 2
+    assert "--n could mean --env-n or --rule-n" in capsys.readouterr().err
+
+
+def test_a_users_fields_of_each_type(given):
+    flags = "--paid --title 007 --notes a.txt --doors 3 --wind 0,0.5 --model epsilon-greedy --model-epsilon 0.3"
+    found = given(f"mine.py:Corridor mine:Wary {flags} --epsilon 0.2")
+    mine = sys.modules["mine"]
+    assert found["env"] == mine.Corridor(4, td.Sweep([0, 0.5]), True, "007", "a.txt", (3,))
+    assert (found["rule"].model, found["policy"]) == (td.EpsilonGreedy(0.3), td.EpsilonGreedy(0.2))
+    assert given("mine:Corridor td --paid false,true")["env"].paid == td.Sweep([False, True])
+
+
+def test_a_fault_in_a_users_module_is_one_line(tmp_path, capsys):
+    (tmp_path / "broken.py").write_text("\n1 / 0\n")
+    assert main(["solve", "broken:Maze"]) == 2
+    assert capsys.readouterr().err.endswith(f"ZeroDivisionError: division by zero ({tmp_path / 'broken.py'}, line 2)\n")
+
+
+def test_a_track_file_with_a_legend(given, tmp_path):
+    (tmp_path / "a,b.csv").write_text("1,1,3\n1,1,3\n2,0,0\n")
+    env = given("racetrack sarsa --track a,b.csv --rules barto --legend 0=wall,1=road,2=start,3=finish")["env"]
+    assert (env.grid.tolist(), env.rules) == ([[1, 1, 3], [1, 1, 3], [2, 0, 0]], "barto")
+    assert given("racetrack sarsa --track notebook,random")["env"].track == td.Sweep(["notebook", "random"])
+
+
+def test_a_gymnasium_task(capsys):
+    pytest.importorskip("gymnasium")
+    assert main(["solve", "gym:FrozenLake-v1", "--options", "is_slippery=false,map_name=8x8", "--gamma", "0.9"]) == 0
+    assert capsys.readouterr().out.split()[-3:] == ["64", "0.9", f"{0.9**13:.6g}"]

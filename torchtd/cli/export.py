@@ -1,0 +1,38 @@
+"""torchtd export"""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+import torchtd as td
+from torchtd.cli.output import stacked, write_csv
+from torchtd.cli.parsing import Parser
+from torchtd.cli.run import is_experiment
+from torchtd.cli.running import is_begun
+from torchtd.errors import SettingError
+
+
+def main(argv: Sequence[str]) -> None:
+    parser = Parser("export", "Write a run or an experiment as a tidy CSV table.")
+    parser.add_argument("run", type=Path, metavar="RUN", help="its folder")
+    parser.add_argument(
+        "what",
+        nargs="?",
+        choices=("curves", "summary"),
+        default="curves",
+        help="a row for each learner and bin (the default), or for each learner",
+    )
+    parser.add_argument("--out", type=Path, metavar="FILE", help="a new file (default: RUN/curves.csv or summary.csv)")
+    arguments = parser.read(argv)
+    folder, what = arguments["run"].expanduser(), arguments["what"]
+    file = arguments.get("out", folder / f"{what}.csv").expanduser()
+    if os.path.lexists(file):
+        raise SettingError(f"'{file}' exists, and is never written over: choose another with --out")
+    if is_experiment(folder):
+        if not (folder / "table.csv").exists():
+            raise SettingError(f"the experiment in '{folder}' is not finished: resume it first")
+        table = stacked({run.name: td.load(run).to_frame(what) for run in sorted(folder.iterdir()) if is_begun(run)})
+    else:
+        table = td.load(folder).to_frame(what)
+    write_csv(table, file)
+    print(f"wrote {len(table):,} rows to {file}")
