@@ -69,7 +69,8 @@ def test_an_experiment_is_finished_and_extended_from_its_folder(monkeypatch, cap
 
 def test_a_scheduler_gives_the_same_run():
     distributed = pytest.importorskip("distributed")
-    options = {"host": "127.0.0.1", "protocol": "tcp", "dashboard_address": None, "worker_dashboard_address": None}
+    options = {"host": "127.0.0.1", "protocol": "tcp", "dashboard_address": None}
+    options["scheduler_kwargs"] = {"dashboard": False, "dashboard_address": "127.0.0.1:0"}  # else it still takes 8787
     with distributed.LocalCluster(n_workers=1, threads_per_worker=1, processes=False, **options) as cluster:
         assert main([*TRAIN, "--steps", "300", "--out", "there", "--scheduler", cluster.scheduler_address]) == 0
         assert cluster.scheduler.n_tasks > 0

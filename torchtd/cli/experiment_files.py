@@ -96,7 +96,7 @@ def _check(given: dict[str, Any]) -> None:
     """Find now what td.train would refuse only after the runs before this one."""
     budget_of(given.get("steps"), given.get("episodes"))
     seed_axis(given.get("seeds", 1))
-    settings = Settings(**dict.fromkeys(PARTS) | {role: given[role] for role in given.keys() & PARTS})
+    settings = Settings(*(given.get(role) for role in PARTS))  # type: ignore[arg-type]
     grid = Grid.over(settings, seed_axis(1))
     parse_record(given.get("record"), grid)
     for one, _ in grid.variants(settings):

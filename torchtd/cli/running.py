@@ -57,7 +57,7 @@ def _client(address: str) -> Any:
     if not address.strip():  # Dask would start a cluster of its own
         raise SettingError("--scheduler needs an address, such as tcp://HOST:8786")
     try:
-        return Client(address, timeout=CONNECT_WITHIN, set_as_default=False)
+        return Client(address, timeout=CONNECT_WITHIN)
     except (OSError, ValueError) as error:
         raise SettingError(f"cannot reach a scheduler at {address!r}: {error}") from None
 
