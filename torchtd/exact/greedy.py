@@ -5,25 +5,25 @@ from collections.abc import Callable
 import numpy as np
 from scipy import sparse
 
-from torchtd.envs import FiniteMDP
 from torchtd.exact.graphs import layers_without_loops
-from torchtd.exact.model import Model
+from torchtd.exact.model import Model, Task
+from torchtd.exact.visits import Step, by_projecting, by_stepping
 
-NEGLIGIBLE = 1e-18  # chance that an episode is still going
 STATES_AT_ONCE = 2**20
+FEW_MOVES = 2_000  # in a learner's chain; such learners are stepped together
 
 # (learners, states) -> whether each action is a best one. The two broadcast, and the actions are a last axis.
 Greedy = Callable[[np.ndarray, np.ndarray], np.ndarray]
 
 
-def greedy_returns(mdp: FiniteMDP, greedy: Greedy, learners: np.ndarray, horizon: int) -> np.ndarray:
+def greedy_returns(mdp: Task, greedy: Greedy, learners: np.ndarray, horizon: int) -> np.ndarray:
     """Each learner's expected undiscounted return within `horizon` steps, and its chance of finishing by then.
 
     `greedy` is given observations in place of states.
     """
     model = Model.of(mdp)
-    seen = np.arange(model.states) if mdp.observations is None else mdp.observations
-    layers = layers_without_loops(model, horizon)
+    seen = np.pad(np.arange(mdp.n_states) if mdp.observations is None else mdp.observations, (0, int(model.hub)))
+    layers = None if model.hub else layers_without_loops(model, horizon)
 
     def best(learners: np.ndarray, states: np.ndarray) -> np.ndarray:
         return greedy(learners, seen[states])
@@ -50,33 +50,61 @@ def _backward(
 
 def _forward(model: Model, best: Greedy, learners: np.ndarray, horizon: int) -> np.ndarray:
     """Push the start distribution through the states that each learner's policy can reach."""
-    size, states = len(learners) * model.states, model.states
-    known = np.tile(model.start > 0, len(learners))
-    frontier = np.flatnonzero(known)  # a node is learner * states + state
-    found: list[tuple[np.ndarray, ...]] = []
+    nodes, chain = _reachable(model, best, learners, horizon)
+    owner, visits = nodes // model.states, np.zeros(len(nodes))
+    at_hub = model.hub & (nodes % model.states == model.states - 1)
+    first = np.searchsorted(owner, np.arange(len(learners) + 1))
+    alone = np.diff(chain.moves.indptr[first]) > FEW_MOVES
+    for block in (slice(*first[learner : learner + 2]) for learner in np.flatnonzero(alone)):
+        step = _stepper(chain.moves[block, block], np.flatnonzero(at_hub[block]))
+        visits[block] = by_projecting(step, chain.start[block], horizon)
+    if len(rest := np.flatnonzero(~alone[owner])):
+        step = _stepper(chain.moves[rest][:, rest], np.flatnonzero(at_hub[rest]))
+        visits[rest] = by_stepping(step, chain.start[rest], horizon)[0]
+    returns, finished = (np.bincount(owner, visits * column) for column in (chain.reward, chain.ending))
+    return np.stack([returns, finished.clip(max=1)])
+
+
+def _reachable(model: Model, best: Greedy, learners: np.ndarray, horizon: int) -> tuple[np.ndarray, Model]:
+    """The nodes, learner * states + state, that can be reached in time, in order; and the chain over them."""
+    states, known = model.states, np.tile(model.start > 0, len(learners))
+    frontier = np.flatnonzero(known)
+    found: list[tuple[np.ndarray, sparse.csr_array]] = []
     while len(frontier) and len(found) < horizon:
         owner, state = np.divmod(frontier, states)
         chosen = best(learners[owner], state)
-        row, action = np.nonzero(chosen)
+        counts, (row, action) = chosen.sum(1), np.nonzero(chosen)
         mix = sparse.csr_array(
-            (1 / chosen.sum(1)[row], (row, state[row] * model.actions + action)), (len(frontier), len(model.reward))
+            (1 / counts[row], state[row] * model.actions + action, np.append(0, counts.cumsum())),
+            (len(frontier), len(model.reward)),
         )
-        moves = (mix @ model.moves).tocoo()
-        targets = owner[moves.row] * states + moves.col
-        found.append((frontier, mix @ model.reward, mix @ model.ending, frontier[moves.row], targets, moves.data))
-        frontier = np.unique(targets[~known[targets]])
+        found.append((frontier, mix))
+        pairs = model.moves[mix.indices]
+        targets = (owner[row] * states).repeat(np.diff(pairs.indptr)) + pairs.indices
+        frontier = np.sort(targets[~known[targets]])
+        frontier = frontier[np.diff(frontier, prepend=-1) > 0]
         known[frontier] = True
-    nodes, reward, ending, source, target, chance = (np.concatenate(column) for column in zip(*found, strict=True))
-    number = np.full(size, len(nodes))  # the last row takes what lies past the horizon
+    nodes = np.concatenate([layer for layer, _ in found])
+    order = np.argsort(nodes)
+    nodes, mix = nodes[order], sparse.vstack([mix for _, mix in found], format="csr")[order]
+    number = np.full(len(known), len(nodes), np.int32)  # the last column takes what lies past the horizon
     number[nodes] = np.arange(len(nodes))
-    onward = sparse.csr_array((chance, (number[target], number[source])), (len(nodes) + 1, len(nodes)))[:-1]
-    mass, visits = model.start[nodes % states], np.zeros(len(nodes))
-    for step in range(horizon):
-        visits += mass
+    moves = mix @ model.moves
+    targets = number[(nodes - nodes % states).repeat(np.diff(moves.indptr)) + moves.indices]
+    moves = sparse.csr_array((moves.data, targets, moves.indptr.astype(np.int32)), (len(nodes), len(nodes) + 1))
+    return nodes, Model(moves, mix @ model.ending, mix @ model.reward, model.start[nodes % states], 1)
+
+
+def _stepper(moves: sparse.csr_array, hubs: np.ndarray) -> Step:
+    onward, restarts = sparse.csr_array(moves.T), moves[hubs].tocoo()
+    if not len(hubs):
+        return onward.__matmul__
+    sources, targets = hubs[restarts.row], restarts.col.astype(np.intp)
+
+    def step(mass: np.ndarray) -> np.ndarray:
         mass = onward @ mass
-        if step % 8 == 0:
-            mass[mass < NEGLIGIBLE] = 0
-            if not mass.any():
-                break
-    returns, finished = (np.bincount(nodes // states, visits * column) for column in (reward, ending))
-    return np.stack([returns, finished.clip(max=1)])
+        mass[targets] += restarts.data * mass[sources]  # a hub takes no time
+        mass[hubs] = 0
+        return mass
+
+    return step
