@@ -27,7 +27,7 @@ class Sweeper:
         """None where sweeping does not suit the task."""
         if model.states <= WORTHWHILE or not model.ending.any():
             return None
-        away = graphs.distances(model.links(), model.ending.reshape(model.states, -1).any(1))
+        away = graphs.distances(model.links(), model.ending.reshape(model.states, -1).sum(1) > 0)
         order = np.argsort(away, kind="stable")
         edges = np.flatnonzero(away[order[1:]] != away[order[:-1]]) + 1
         return cls(model, gamma, np.split(order, edges)) if len(edges) * LAYER <= model.states else None

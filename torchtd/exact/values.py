@@ -11,13 +11,13 @@ from torchtd.envs import Environment
 from torchtd.envs.base import check_env
 from torchtd.errors import NeverTerminates, SettingError, warn
 from torchtd.exact.chains import chain_values as chain_values
-from torchtd.exact.model import Model, Task, task_of
+from torchtd.exact.model import Model, Task, chances_by_state, task_of
 from torchtd.exact.optimal import optimal_values
 from torchtd.features import Table
 from torchtd.job import Settings
-from torchtd.policies import Fixed, Policy, as_policy, check_fixed, table_by_state
+from torchtd.policies import Fixed, Policy, as_policy, check_fixed
 from torchtd.rules import Rule
-from torchtd.settings import Sweep, check_count, check_number, is_number, require_single
+from torchtd.settings import Sweep, check_count, check_kind, check_number, is_number, require_single
 from torchtd.sweep import Grid, seed_axis
 
 if TYPE_CHECKING:
@@ -47,7 +47,7 @@ def evaluate(
     mdp, gamma = _task(env, gamma, "td.evaluate")
     policy, model = as_policy(policy), Model.of(mdp)
     check_fixed(policy, mdp.n_actions, "td.evaluate")
-    chain = model.under(table_by_state(policy, mdp)) if policy else model  # type: ignore[arg-type]
+    chain = model.under(chances_by_state(policy, mdp)) if policy else model
     if max_episode_steps is not None:
         later = _values_within(chain, gamma, check_count("max_episode_steps", max_episode_steps, MAX_HORIZON) - 1)
         return _solution(model, chain.action_values(later, gamma)[:, 0], later, gamma, policy)
@@ -64,7 +64,7 @@ def solve(env: Environment, *, gamma: float | None = None) -> Solution:
     model = Model.of(mdp)
     values, best = optimal_values(model, gamma)
     _report_endless(values, model.start, "even the best policy never terminates")
-    best = best[: mdp.n_states]
+    best = _only_available(best[: mdp.n_states], mdp)
     return _solution(model, values, values, gamma, Fixed(best / best.sum(1, keepdims=True)))
 
 
@@ -72,11 +72,23 @@ def optimum(env: Environment, *, gamma: float | None = None) -> "xarray.DataArra
     """The optimal start value for each combination of the environment's swept settings, on a result's axes."""
     import xarray
 
+    check_kind("env", env, Environment, "td.envs.Racetrack()")
     settings = Settings(env, Rule(), None, Table())
     grid = Grid.over(settings, seed_axis(1))
-    values = np.array([solve(grid.pick(settings, task).env, gamma=gamma).start_value for task in range(grid.size)])
-    coords = {axis.name: list(axis.values) for axis in grid.axes}
-    return xarray.DataArray(values.reshape(grid.shape), coords, grid.dims, "optimum").isel(seed=0, drop=True)
+    values = np.empty(grid.size)
+    for variant, part in grid.variants(settings):
+        tasks: list[Any] = [part.pick(variant, task).env for task in range(part.size)]
+        values[part.numbers] = [solve(task, gamma=gamma).start_value for task in tasks]
+    return xarray.DataArray(values.reshape(grid.shape), grid.labels, grid.dims, "optimum").isel(seed=0, drop=True)
+
+
+def _only_available(best: np.ndarray, mdp: Task) -> np.ndarray:
+    """In the model, an action that is not available stands for its state's last one that is."""
+    if mdp.available is None:
+        return best
+    available = mdp.available.numpy() if mdp.observations is None else mdp.available.numpy()[mdp.observations]
+    last = available & (available.cumsum(1) == available.sum(1, keepdims=True))
+    return (best & available) | (last & (best & ~available).any(1, keepdims=True))
 
 
 def _values_within(chain: Model, gamma: float, steps: int) -> np.ndarray:
@@ -89,8 +101,9 @@ def _values_within(chain: Model, gamma: float, steps: int) -> np.ndarray:
 
 
 def _task(env: Environment, gamma: float | None, caller: str) -> tuple[Task, float]:
-    check_env(env)
+    check_kind("env", env, Environment, "td.envs.Racetrack()")
     require_single(env, caller)
+    check_env(env)
     gamma = env.gamma if gamma is None else gamma
     if isinstance(gamma, Sweep) or not is_number(gamma):
         raise SettingError(f"{caller} takes one number as gamma, got {gamma!r}")

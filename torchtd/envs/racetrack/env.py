@@ -1,8 +1,7 @@
 """The racetrack as an environment."""
 
 import dataclasses
-import os
-import re
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -15,6 +14,7 @@ from torchtd.envs.racetrack import reading
 from torchtd.envs.racetrack.driving import ACCELERATIONS, ANY_SPEED, COAST, CRASHED, FINISHED, RULE_SETS, Physics
 from torchtd.envs.racetrack.maps import DRAWINGS, START, notebook_track, random_tracks
 from torchtd.envs.racetrack.outcomes import Outcomes, listed
+from torchtd.envs.racetrack.sources import TRACKS, captured, name_of
 from torchtd.envs.racetrack.tables import EVENT_BITS, MAX_STATES_IN_ALL, Tables, explore
 from torchtd.errors import SettingError
 from torchtd.noise import Noise
@@ -25,13 +25,13 @@ from torchtd.settings import (
     choice,
     derived,
     given_fields,
+    is_deferred,
     is_number,
     require_single,
     setting,
     values_of,
 )
 
-TRACKS = ("notebook", *DRAWINGS, "random")
 NOTEBOOK_GAMMA = 0.99
 RANDOM_SIZE, SMALLEST = (16, 16), 6
 MAX_LAYOUT = 2**24 - 1  # float32 holds every whole number up to here
@@ -49,11 +49,11 @@ class Racetrack(Environment):
     `track` as text, so that a saved run does not depend on it.
     """
 
-    track: Any = _field(f"a track file, or one of {', '.join(TRACKS)}", default="notebook")
+    track: str | Any = _field(f"a track file, or one of {', '.join(TRACKS)}", default="notebook")
     rules: str = _field("the rule set (default: notebook on its own track, else barto)", *RULE_SETS)
     slip: Setting = setting(None, low=0, high=1, help="chance that the acceleration is lost")
     observe: str = choice("state", "position", help="position and velocity, or position alone (not Markov)")
-    legend: Any = _field("what a file's symbols mean, such as 0=wall,1=road,2=start,3=finish")
+    legend: Mapping[Any, str] | Any = _field("what a file's symbols mean, such as 0=wall,1=road,2=start,3=finish")
     _: dataclasses.KW_ONLY
     min_speed: int = _field("least speed up or right; below 0 a car can go down and left")
     max_speed: int = _field("greatest speed up or right")
@@ -72,9 +72,12 @@ class Racetrack(Environment):
     n_actions = len(ACCELERATIONS)
 
     def __post_init__(self) -> None:
-        legend = None if self.legend is None else reading.as_legend(self.legend)
-        vars(self).update(track=_captured(self.track), legend=legend)
-        drawn = None if self.track in ("notebook", "random") else self._read()
+        vars(self).update(track=captured(self.track))
+        if is_deferred(self):
+            return
+        legend = reading.as_legend(() if self.legend is None else self.legend)
+        vars(self).update(legend=legend or None)
+        drawn = None if self.track in ("notebook", "random") else self._read(legend)
         self._fill_in_rules(drawn.settings if drawn else {})
         super().__post_init__()
         tables = explore(self._grids(drawn), Physics(*(getattr(self, name) for name in Physics._fields)))
@@ -84,20 +87,23 @@ class Racetrack(Environment):
         vars(self).update(_tables=tables, _slots=torch.from_numpy(slots), _slips=any(values_of(self.slip)))
         if drawn and not (tables.moves(0)[1] == FINISHED).any():
             raise SettingError(
-                f"{reading.name_of(self.track)}, line {drawn.lines[np.argwhere(drawn.grid == START)[0, 0]]}: "
+                f"{name_of(self.track)}, line {drawn.lines[np.argwhere(drawn.grid == START)[0, 0]]}: "
                 f"no finish can be reached from the start under the {self.rules} rules "
                 f"(speeds {self.min_speed} to {self.max_speed}, finish={self.finish!r})"
             )
 
+    # It runs even while a sweep of words defers the rest, so that such a run also keeps the map and not its path.
+    __post_init__.deferrable = True  # type: ignore[attr-defined]
+
     def __repr__(self) -> str:
-        track = repr(self.track) if self.track in TRACKS else f"<{reading.name_of(self.track)}>"
+        track = repr(self.track) if self.track in TRACKS else f"<{name_of(self.track)}>"
         usual = RULE_SETS[self.rules] | {"track": self.track, "observe": "state", "legend": self.legend}
         values = {field.name: getattr(self, field.name) for field in given_fields(self)}
         given = [f"{k}={v!r}" for k, v in values.items() if isinstance(v, Tensor) or v != usual.get(k)]
         return f"{type(self).__name__}({', '.join([track, *given])})"
 
-    @property
-    def n_observations(self) -> int:  # type: ignore[misc]
+    @property  # type: ignore[misc]
+    def n_observations(self) -> int:
         """Over several layouts it is the largest, and each learner uses the first rows of its table."""
         tables = self._tables
         if self.layout is None or is_number(self.layout):
@@ -144,10 +150,12 @@ class Racetrack(Environment):
         require_single(self, "a racetrack's model")
         rewards = self.step_reward, self.crash_reward, self.finish_reward
         restarts, by_cell = self.crash == "restart", self.observe == "position"
-        return Outcomes(self._tables, self._slot(), self.slip, rewards, restarts, by_cell, self.gamma)
+        return Outcomes(
+            self._tables, self._slot(), self.slip, rewards, restarts, by_cell, self.gamma, self.track == "random"
+        )
 
-    def _read(self) -> reading.Map:
-        return reading.read_map(DRAWINGS.get(self.track, self.track), reading.name_of(self.track), self.legend or ())
+    def _read(self, legend: reading.Legend) -> reading.Map:
+        return reading.read_map(DRAWINGS.get(self.track, self.track), name_of(self.track), legend)
 
     def _fill_in_rules(self, from_file: dict[str, float]) -> None:
         rules = ("notebook" if self.track == "notebook" else "barto") if self.rules is None else self.rules
@@ -197,16 +205,3 @@ class Racetrack(Environment):
     def _starts(self) -> int | Tensor:
         tables = self._tables
         return tables.most_starts if len(tables.grids) == 1 else tables.starts[self._slots[self.layout.long()]]
-
-
-def _captured(track: Any) -> str:
-    """A built-in name, or else the text of the map."""
-    if isinstance(track, str) and (track in TRACKS or "\n" in track or "\r" in track):
-        return track
-    if not isinstance(track, str | os.PathLike):
-        return reading.Text.of(reading.array_text(track), "the track array")
-    if isinstance(track, str) and not os.path.exists(os.path.expanduser(track)):
-        if re.fullmatch(r"[#.]*[sS][#.sS]*[fF][#.fF]*", track):  # a map of one row
-            return f"{track}\n"
-        raise SettingError(f"track must be a file, or one of {', '.join(TRACKS)}; there is no file {track!r}")
-    return reading.Text.of(f"{reading.file_text(track)}\n", os.fspath(track))

@@ -21,8 +21,9 @@ class Outcomes:
     restarts: bool
     by_cell: bool
     gamma: float
+    generated: bool
 
-    n_actions = len(ACCELERATIONS)
+    n_actions, available = len(ACCELERATIONS), None
 
     @property
     def n_states(self) -> int:
@@ -40,6 +41,10 @@ class Outcomes:
     @property
     def observations(self) -> np.ndarray | None:
         return self.tables.seen.numpy()[self.tables.span(self.track)] if self.by_cell else None
+
+    def own_rows(self, table: np.ndarray) -> np.ndarray:
+        """Drop the spare rows that a table has if it was learnt in one batch with larger generated tracks."""
+        return table[: self.n_observations] if self.generated else table
 
     def branches(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """The next state and the event, [pair, branch], and each branch's chance: the action works, or it slips.

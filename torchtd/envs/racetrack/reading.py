@@ -1,12 +1,12 @@
 """Reads a map from the text of a track file, in any of the formats that circulate."""
 
+import collections
 import csv
 import dataclasses
 import functools
-import os
+import itertools
 import re
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
@@ -32,47 +32,6 @@ class Map(NamedTuple):
     grid: np.ndarray
     settings: dict[str, float]  # that the file itself gives
     lines: list[int]  # of each row
-
-
-class Text(str):
-    """The text of a map, which remembers where it came from."""
-
-    __name__: str
-
-    @classmethod
-    def of(cls, text: str, name: str) -> "Text":
-        named = cls(text)
-        named.__name__ = name
-        return named
-
-
-def name_of(text: str) -> str:
-    return getattr(text, "__name__", "the track text" if "\n" in text else f"track {text!r}")
-
-
-def file_text(path: str | os.PathLike[str]) -> str:
-    try:
-        with Path(path).expanduser().open(encoding="utf-8-sig") as file:
-            return file.read(MAX_BYTES + 1)
-    except (OSError, ValueError) as error:
-        cause = "it is not UTF-8 text" if isinstance(error, UnicodeError) else getattr(error, "strerror", error)
-        raise SettingError(f"cannot read the track {os.fspath(path)!r}: {cause}") from error
-
-
-def array_text(array: Any) -> str:
-    """The text of rows that are each a string or a sequence of cells."""
-    if hasattr(array, "tolist"):
-        if len(array.shape) == 2:
-            check_size("the track array", *array.shape)
-        array = array.tolist()
-    if not isinstance(array, list | tuple) or not all(isinstance(row, str | list | tuple) for row in array):
-        raise SettingError("track must be a built-in name, a file, the text of a map, or an array [row, column]")
-
-    def text(row: Any) -> str:
-        cells = [str(cell) for cell in row]
-        return ("" if all(len(cell) == 1 for cell in cells) else ",").join(cells)
-
-    return "".join(f"{text(row)}\n" for row in array)
 
 
 def check_size(name: str, rows: int, columns: int) -> None:
@@ -218,8 +177,22 @@ class _Reader:
         for line, row in zip(self.lines, rows, strict=True):
             if not unknown.isdisjoint(row):
                 column = next(column for column, symbol in enumerate(row) if symbol in unknown)
-                self.fail(line, f"unknown symbol {_plain(row[column])[:20]!r} in column {column + 1}. {_ask(meanings)}")
+                self.fail(
+                    line, f"unknown symbol {_plain(row[column])[:20]!r} in column {column + 1}. {self._ask(rows)}"
+                )
         return np.array([[meanings[symbol] for symbol in row] for row in rows], np.int8)
+
+    def _ask(self, rows: list[list[str]]) -> str:
+        """Say what was found, and how to give it a meaning."""
+        counts = collections.Counter(_plain(symbol)[:20] for symbol in itertools.chain(*rows))
+        found = [f"{count:,} of {symbol!r}" for symbol, count in counts.most_common()]
+        unknown = sorted(symbol for symbol in counts if self._meaning(symbol) is None)
+        example = dict(zip(unknown, KINDS if len(unknown) > 1 else ["road"], strict=False))
+        text = ",".join(f"{symbol}={meaning}" for symbol, meaning in example.items())
+        return (
+            f"The map has {', '.join(found[:8])}{', ...' * (len(found) > 8)}. Say which symbols are wall, road, start "
+            f"or finish in this map, in the form legend={example!r} or --legend {text!r}"
+        )
 
     def _meaning(self, symbol: str) -> int | None:
         """The legend's, as written and then in the other case, or else the usual one."""
@@ -234,15 +207,3 @@ def _plain(symbol: str) -> str:
         return f"{float(symbol):g}"
     except ValueError:
         return symbol.strip() or " "
-
-
-def _ask(meanings: dict[str, int | None]) -> str:
-    """Say what was found, and how to give it a meaning."""
-    found = sorted({_plain(symbol)[:20] for symbol in meanings})
-    unknown = sorted({_plain(symbol)[:20] for symbol, meaning in meanings.items() if meaning is None})[: len(KINDS)]
-    example = dict(zip(unknown, KINDS if len(unknown) > 1 else ["road"], strict=False))
-    text = ",".join(f"{symbol}={meaning}" for symbol, meaning in example.items())
-    return (
-        f"The map has {', '.join(map(repr, found[:12]))}{', ...' * (len(found) > 12)}. Say which symbols are wall, "
-        f"road, start or finish, in the form legend={example!r} or --legend {text!r}"
-    )
