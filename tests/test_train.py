@@ -8,6 +8,7 @@ import torch
 from numpy.testing import assert_allclose
 
 import torchtd as td
+from scripts.own_env_and_rule import SlipperyGrid
 from tests.tasks import random_mdp
 from torchtd import runner
 
@@ -153,3 +154,26 @@ def test_a_learner_is_found_by_the_number_that_the_user_would_type():
     )
     with pytest.raises(td.SettingError, match=r"alpha=0\.31 was not run"):
         result.policy(alpha=0.31)
+
+
+def test_played_greedy_returns_estimate_the_exact_ones():
+    rule, limits = td.QLearning(td.Sweep([0.1, 1e9])), td.Sweep([3, 50])
+    result = td.train(random_mdp(0), rule, seeds=2, steps=300, max_episode_steps=limits)
+    exact, played = result.greedy_return(), result.greedy_return(episodes=20_000)
+    assert exact[1].isnull().all()
+    assert_allclose(played, exact, atol=0.2)
+    assert_allclose(played["finished"], exact["finished"], atol=0.02)
+
+
+def test_a_task_without_a_model_has_played_greedy_returns():
+    result = td.train(SlipperyGrid(size=3, slip=0.0), td.QLearning(alpha=1), seeds=2, episodes=100)
+    assert not result.has_greedy_return()
+    assert result.greedy_return().values.tolist() == [-4, -4]
+
+
+def test_greedy_means_among_the_available_actions():
+    moves = {"state": [0, 0], "action": [0, 2], "next_state": 0, "reward": [-1, -3], "terminated": True}
+    env = td.envs.FiniteMDP(**moves, available=[[True, False, True]])
+    result = td.train(env, td.QLearning(), steps=1, init=torch.tensor([[1.0, 5.0, -9.0]]))
+    assert result.greedy_return().item() == -1
+    assert result.policy().probabilities.tolist() == [[1, 0, 0]]

@@ -133,7 +133,7 @@ def _run_shard(shard: Shard, recipe: bytes) -> tuple[dict[str, Any], list[str]]:
             trainer = _trainer(recipe, _device(shard.device))
             batch = trainer.batch(shard.part.learners, shard.origin)
             batch.advance(trainer.job.bins, report)
-            outcome = trainer.finish(batch, trainer.job.bins)
+            outcome = trainer.finish(batch, trainer.job.bins, report)
         finally:
             torch.set_num_threads(threads)
             forwarded.reset(collecting)

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from torchtd import envs, features, policies, rules, schedules
 from torchtd.errors import SettingError, warn
-from torchtd.settings import Component, Sweep, changed, given_fields, plain, same
+from torchtd.settings import Component, Sweep, changed, given_fields, plain
 from torchtd.starting import Start
 
 BUILT_IN: dict[str, type] = {
@@ -174,4 +174,4 @@ def alike(one: Any, other: Any) -> bool:
         text = json.dumps(describer(value)).replace('"class":', '"user\'s":')
         return text, [tensor.numpy().tobytes() for tensor in describer.tensors.values()]
 
-    return same(described(one), described(other))
+    return described(one) == described(other)

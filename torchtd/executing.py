@@ -92,7 +92,8 @@ class _Execution:
                 self._ends = self._ends[:bins]
                 break
         for part in parts:
-            self._add(part, trainers[part.variant].finish(self._live.pop(part), len(self._ends)))
+            self._add(part, trainers[part.variant].finish(self._live[part], len(self._ends), self._tick))
+            del self._live[part]
 
     def _first_pause(self) -> int:
         """How many bins end the first that no learner is past already."""

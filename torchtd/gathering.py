@@ -104,10 +104,17 @@ def _place(arrays: Arrays, name: str, size: int, rows: slice | np.ndarray, array
     before, array = (tensor[(..., *[None] * (dims - tensor.dim()))] for tensor in (before, array))
     shape = (size, *map(max, before.shape[1:], array.shape[1:]))
     if before.shape != shape:
-        missing = torch.nan if name.startswith(("curves/", "greedy")) else 0
-        arrays[name] = torch.full(shape, missing, dtype=before.dtype, device=device)
+        arrays[name] = _zeros(shape, before.dtype, device)
+        if name.startswith(("curves/", "greedy")):
+            arrays[name].fill_(torch.nan)
         arrays[name][tuple(map(slice, before.shape))] = before
     arrays[name][(rows, *map(slice, array.shape[1:]))] = array.to(device, before.dtype)
+
+
+def _zeros(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
+    if device != CPU:
+        return torch.zeros(shape, dtype=dtype, device=device)
+    return torch.from_numpy(np.zeros(shape, torch.empty(0, dtype=dtype).numpy().dtype))  # on huge pages, unlike torch's
 
 
 def over_variants(settings: Settings, grid: Grid, run: Callable[[Settings, Grid], Result]) -> Result:

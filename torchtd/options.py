@@ -1,7 +1,6 @@
 """The arguments of a training run that cannot be swept."""
 
 import dataclasses
-import math
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
@@ -74,14 +73,14 @@ class Options:
 class Oversight:
     """Those that say where a run goes and how it is watched."""
 
-    progress: bool | None
-    callback: Callback | None
-    client: Any
-    checkpoint_every: float | None
+    progress: bool | None = None
+    callback: Callback | None = None
+    client: Any = None
+    checkpoint_every: float | None = None
 
     def checked(self, out: Any) -> "Oversight":
         every = self.checkpoint_every
-        if every is not None and not (is_number(every) and 0 <= every <= math.inf):
+        if every is not None and not (is_number(every) and every >= 0):
             raise SettingError(f"checkpoint_every must be a number of seconds, got {every!r}")
         if every is not None and out is None:
             raise SettingError("checkpoint_every needs out=, the folder to write the checkpoints in")

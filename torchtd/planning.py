@@ -102,7 +102,7 @@ class Plan:
         """A class may keep a file's contents in place of its path. Let a sweep of such paths do so too."""
         given, replaced = {path: sweep for path, sweep, _ in sweeps_in(settings)}, {}
         for number, axis in enumerate(self.grid.axes):
-            for sweep in (sweep for sweep in axis.sweeps if sweep.splits):
+            for sweep in (sweep for sweep in axis.sweeps if sweep.splits and sweep.path in given):
                 held = {sweep.values[job.grid.places(number, 0)]: _at(job.settings, sweep.path) for job in self.jobs}
                 values = tuple(
                     held[label] if isinstance(value, str | os.PathLike) and isinstance(held[label], str) else value

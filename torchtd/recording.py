@@ -3,6 +3,7 @@
 from collections.abc import Collection
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -71,11 +72,14 @@ class Recorder:
 
     def curves(self, bins: slice) -> dict[str, Tensor]:
         """[learner, bin] for each metric. Sums are wide, but a mean needs no more digits than the weights have."""
-        totals = {name: total[:, bins] for name, total in self._totals.items()}
+        totals = {name: total[:, bins].cpu().numpy() for name, total in self._totals.items()}
+
+        def mean(total: np.ndarray) -> np.ndarray:  # in one pass, where torch would make a wide copy first
+            with np.errstate(invalid="ignore", over="ignore"):
+                return np.divide(total, totals["episodes"], np.empty(total.shape, f"f{self._state.dtype.itemsize}"))
+
         curves = {
-            name: totals[name].clone()
-            if name == "episodes"
-            else (totals[name] / totals["episodes"]).to(self._state.dtype)
+            name: torch.from_numpy(totals[name].copy() if name == "episodes" else mean(totals[name]))
             for name in self._metrics
         }
         return curves if self._rms is None else curves | {"rms": self._rms[:, bins]}

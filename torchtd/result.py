@@ -13,14 +13,17 @@ from torch import Tensor
 from torchtd import exporting
 from torchtd.errors import SettingError
 from torchtd.job import Settings
-from torchtd.options import Options
+from torchtd.options import MAX_ENVS, Options
 from torchtd.policies import EpsilonGreedy, Fixed
+from torchtd.settings import check_count
 from torchtd.sweep import Grid
 from torchtd.variant import Variant
 
 if TYPE_CHECKING:
     import pandas
     import xarray
+
+PLAYED_EPISODES = 100  # for a greedy return without a model
 
 
 @dataclasses.dataclass(eq=False, repr=False, kw_only=True)
@@ -165,25 +168,23 @@ class Result:
             **self.options.narrow(self.grid, places).arguments(),
         }
 
-    def greedy_return(self) -> "xarray.DataArray":
+    def greedy_return(self, episodes: int | None = None) -> "xarray.DataArray":
         """The expected undiscounted return of acting greedily, with ties uniform. It is NaN for a diverged learner.
 
         An episode is cut at the time limit, or else at 1,000 steps. The coordinate "finished" is the chance that it
-        terminates by then.
+        terminates by then. Both are exact if the environment has a model, and otherwise means over 100 episodes.
+        With `episodes` they are always means, over that many.
         """
-        if self.greedy_arrays is None:
-            self._require_actions("greedy_return()")
-            found = np.full((2, self.grid.size), np.nan)
-            able = [variant for variant in self.variants if variant.has_greedy_return()]
-            for variant in able or [variant for variant in self.variants if variant.n_actions]:  # which says why not
-                numbers = variant.grid.numbers
-                found[:, numbers] = variant.greedy_returns(self.summary_arrays["diverged"][numbers])
-            self.greedy_arrays = found
-        returns, finished = self.greedy_arrays
-        return self.label(returns).assign_coords(finished=self.label(finished)).rename("greedy_return")
+        if episodes is None and self.greedy_arrays is None:
+            self.greedy_arrays = self._greedy(None)
+        found = self.greedy_arrays if episodes is None else self._greedy(check_count("episodes", episodes, MAX_ENVS))
+        assert found is not None
+        return self.label(found[0]).assign_coords(finished=self.label(found[1])).rename("greedy_return")
 
     def has_greedy_return(self) -> bool:
-        return self.greedy_arrays is not None or any(variant.has_greedy_return() for variant in self.variants)
+        """Whether `greedy_return()` is known already, or exact."""
+        controls = [variant for variant in self.variants if variant.n_actions]
+        return self.greedy_arrays is not None or (bool(controls) and all(v.has_greedy_return() for v in controls))
 
     def policy(self, **coordinates: Any) -> Fixed:
         """The greedy policy of the learner at these coordinates, such as `alpha=0.1, seed=3`, with ties uniform."""
@@ -194,6 +195,9 @@ class Result:
         values = one.values[0].cpu()
         if one.visits is not None:
             values = torch.where(logged_actions(one.visits[0]), values, -torch.inf)
+        available = getattr(one.settings.env, "available", None)
+        if available is not None:
+            values = torch.where(available, values, -torch.inf)
         return EpsilonGreedy(0).fixed(values)
 
     def predict(self, obs: Any) -> Tensor:
@@ -212,6 +216,20 @@ class Result:
     def to_csv(self, path: str | os.PathLike[str], what: str = "curves") -> None:
         """Write `to_frame(what)` as a CSV file."""
         exporting.write_csv(self.to_frame(what), path)
+
+    def _greedy(self, episodes: int | None) -> np.ndarray:
+        from torchtd.greedy_play import played_returns  # it builds on results itself
+
+        self._require_actions("greedy_return()")
+        found, diverged = np.full((2, self.grid.size), np.nan), self.summary_arrays["diverged"]
+        for variant in (variant for variant in self.variants if variant.n_actions):
+            variant.require_task()
+            numbers, engine = variant.grid.numbers, "auto" if self.engine == "fused" else "tensor"
+            if episodes is None and variant.has_greedy_return():
+                found[:, numbers] = variant.greedy_returns(diverged[numbers])
+            else:
+                found[:, numbers] = played_returns(variant, episodes or PLAYED_EPISODES, engine)
+        return np.where(diverged, np.nan, found)
 
     def _joined(self, what: str, of: Callable[[Variant], Tensor]) -> Tensor:
         """One array on the result's axes, from each variant's [learner, ...]."""

@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +16,6 @@ from torchtd.errors import SettingError, warn
 from torchtd.executing import execute
 from torchtd.extending import Earlier
 from torchtd.folders import held
-from torchtd.job import Settings
 from torchtd.options import Callback, Options, Oversight, budget_of
 from torchtd.planning import Plan
 from torchtd.result import Result
@@ -59,22 +59,28 @@ def resume(
         if options is None:
             raise SettingError(f"the run in '{folder}' comes from td.fit, which has nothing to resume")
         budget = _budget(options, steps, episodes)
-        settings, options = _with_own(settings, options, own)
-        options.device = options.device if device is None else device
+        given = {name: value for name, value in own.items() if name != "record"}
+        changes = {"record": own.get("record", options.record), "device": device or options.device}
 
-        def carry_out(budget: int, extends: bool) -> Result:
-            plan = Plan(settings, grid, dataclasses.replace(options, budget=budget), oversight, saved=True)
+        def planned(budget: int) -> Plan:
+            again = dataclasses.replace(options, budget=budget, **changes)
+            plan = Plan(changed(settings, given), grid, again, oversight, saved=True)
+            _require_unchanged(own, vars(plan.settings) | changes, vars(settings) | {"record": options.record})
+            return plan
+
+        def carry_out(plan: Plan, extends: bool) -> Result:
             return execute(plan, folder, Earlier(storage.load(folder), storage.read_state(folder)) if extends else None)
 
         if pending:
-            result = carry_out(options.budget, about["extends"])
+            result = carry_out(planned(options.budget), about["extends"])
             if budget == options.budget or result.bin_ends[-1] < options.budget:  # or the callback stopped it
                 return result
         elif budget == options.budget:
-            return storage.load(folder)
+            return _with_classes(storage.load(folder), planned(budget)) if own else storage.load(folder)
+        plan = planned(budget)
         if not (extends := (folder / storage.STATE).exists()):
             warn(f"the longer run starts again from its first step, because {_why_no_state(options, folder)}")
-        return carry_out(budget, extends)
+        return carry_out(plan, extends)
 
 
 def _budget(options: Options, steps: Any, episodes: Any) -> int:
@@ -89,14 +95,16 @@ def _budget(options: Options, steps: Any, episodes: Any) -> int:
     return budget
 
 
-def _with_own(settings: Settings, options: Options, own: dict[str, Any]) -> tuple[Settings, Options]:
-    for name, value in own.items():
-        saved = options.record if name == "record" else getattr(settings, name)
-        if not alike(value, saved):
-            raise SettingError(f"{name} must be as it was when the run began, {saved!r}; got {value!r}")
-    record = own.get("record", options.record)
-    parts = {name: value for name, value in own.items() if name != "record"}
-    return changed(settings, parts), dataclasses.replace(options, record=record)
+def _require_unchanged(names: Iterable[str], now: dict[str, Any], saved: dict[str, Any]) -> None:
+    for name in (name for name in names if not alike(now[name], saved[name])):
+        raise SettingError(f"{name} must be as it was when the run began, {saved[name]!r}; got {now[name]!r}")
+
+
+def _with_classes(result: Result, plan: Plan) -> Result:
+    """A loaded result, with the user's own classes in place of their descriptions."""
+    for variant in result.variants:
+        variant.settings = next(job.settings for job in plan.jobs if variant.grid.numbers[0] in job.grid.numbers)
+    return dataclasses.replace(result, settings=plan.settings, options=plan.options)
 
 
 def _why_no_state(options: Options, folder: Path) -> str:

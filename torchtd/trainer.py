@@ -1,7 +1,7 @@
 """Makes batches of one variant's learners, and takes from each what the run keeps."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 import numpy as np
 import torch
@@ -16,6 +16,7 @@ from torchtd.runner import Batch, Probe, engine_for, first_reading, weights_of
 from torchtd.variant import Variant
 
 SUMMARY_BYTES = 64  # of a learner's counters, greedy return and number
+EXACT_VALUES_DEPEND_ON = ("env",), ("policy",), ("features",), ("rule", "gamma"), ("rule", "target")
 
 
 class Trainer:
@@ -43,7 +44,7 @@ class Trainer:
         """Raise now what a later part would. `alone` says that the rows `first` are the whole run."""
         job = self.job
         if self._has_rms and (len(first) < job.grid.size or not runs_here):
-            kinds = job.grid.groups(np.arange(job.grid.size), ("env",), ("policy",), ("features",), ("rule", "gamma"))
+            kinds = job.grid.groups(np.arange(job.grid.size), *EXACT_VALUES_DEPEND_ON)
             probes, exact = self._recording(job.part(np.array([group[0] for group in kinds])))
             self._has_rms = bool(probes) or exact is not None
         for name, probe in () if alone else self.probes.items():
@@ -60,7 +61,7 @@ class Trainer:
         batch.load(origin)
         return batch
 
-    def finish(self, batch: Batch, bins: int) -> Arrays:
+    def finish(self, batch: Batch, bins: int, report: Callable[[], None]) -> Arrays:
         """The outcome of a batch that has run for this many bins."""
         batch.learners.recorder.close()
         outcome = batch.outcome(slice(bins))
@@ -71,7 +72,9 @@ class Trainer:
             return outcome
         variant = Variant(batch.job.settings, batch.job.grid, batch.job.n_actions, batch.weights)
         if variant.has_greedy_return():
-            outcome["greedy"] = torch.from_numpy(variant.greedy_returns(outcome["summary/diverged"].cpu().numpy()).T)
+            outcome["greedy"] = torch.from_numpy(
+                variant.greedy_returns(outcome["summary/diverged"].cpu().numpy(), report).T
+            )
         return {name: array for name, array in outcome.items() if name not in batch.weights}
 
     def _recording(self, job: Job) -> tuple[dict[str, Probe], Tensor | None]:

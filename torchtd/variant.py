@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from collections.abc import Callable
 
 import numpy as np
 import torch
@@ -59,26 +60,30 @@ class Variant:
         env = self.grid.pick(self.settings, 0).env
         return isinstance(env, Environment) and env.model() is not None
 
-    def greedy_returns(self, diverged: np.ndarray) -> np.ndarray:
-        """[return or chance of finishing, learner]"""
+    def greedy_returns(self, diverged: np.ndarray, report: Callable[[], None] = lambda: None) -> np.ndarray:
+        """[return or chance of finishing, learner]. `report` is called often on the way."""
         from torchtd.exact.greedy import greedy_returns
 
-        self._env()
-        self._require_features()
         weights = self.weights
 
-        def best(features: Features, learners: np.ndarray, obs: np.ndarray) -> np.ndarray:
+        def best(one: Settings, learners: np.ndarray, obs: np.ndarray) -> np.ndarray:
+            report()
             where = (torch.from_numpy(numbers).to(weights.device) for numbers in (learners, obs))
-            return greedy(values_at(features, weights, *where)).cpu().numpy()
+            values, available = values_at(one.features, weights, *where).cpu(), getattr(one.env, "available", None)
+            return greedy(values if available is None else torch.where(available[obs], values, -torch.inf)).numpy()
 
         found, sound = np.full((2, self.grid.size), np.nan), np.flatnonzero(~diverged)
         for group in self.grid.groups(sound, ("env",), ("features",), ("max_episode_steps",)) if len(sound) else ():
             one = self.grid.pick(self.settings, int(sound[group[0]]))
             assert one.env is not None
             mdp, horizon = model_of(one.env, "greedy_return()"), time_limit(one.env, one.max_episode_steps)
-            chosen = functools.partial(best, one.features)
+            chosen = functools.partial(best, one)
             found[:, sound[group]] = greedy_returns(mdp, chosen, sound[group], horizon or GREEDY_HORIZON)
         return found
+
+    def require_task(self) -> None:
+        self._env()
+        self._require_features()
 
     def _env(self) -> Environment:
         if not isinstance(self.settings.env, Environment):
