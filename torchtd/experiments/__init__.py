@@ -2,8 +2,9 @@
 
 import importlib
 import os
+from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeAlias
 
 from torchtd.errors import SettingError
 from torchtd.folders import claimed
@@ -11,19 +12,51 @@ from torchtd.folders import claimed
 if TYPE_CHECKING:
     import pandas
 
+Tables: TypeAlias = "dict[str, pandas.DataFrame]"
+
+# Examples and figures are those of Sutton & Barto, Reinforcement Learning, 2nd edition.
 EXPERIMENTS = {
     "random-walk": "Sutton (1988), figures 3, 4 and 5: TD(λ) on 100 sets of ten five-state walks",
     "batch-ab": "Sutton & Barto, example 6.4: batch TD and batch Monte Carlo disagree on eight episodes",
     "racetrack": "a million episodes of Q-learning, then Q-learning, Sarsa and Monte Carlo against the optimum",
+    "example-6.2": "TD(0) and Monte Carlo on the five-state walk",
+    "figure-6.2": "batch TD(0) and batch Monte Carlo on the five-state walk",
+    "example-6.5": "Sarsa on the windy gridworld",
+    "example-6.6": "Sarsa and Q-learning on the cliff",
+    "figure-6.3": "Expected Sarsa, Sarsa and Q-learning on the cliff, early and in the limit",
+    "figure-6.5": "maximisation bias: Q-learning and Double Q-learning",
+    "figure-7.2": "n-step TD on the 19-state walk",
+    "figure-8.2": "Dyna-Q in a maze, with 0, 5 and 50 planning steps",
+    "figure-9.1": "gradient Monte Carlo with state aggregation on the 1000-state walk",
+    "figure-9.2": "semi-gradient TD(0) and n-step TD with state aggregation on the 1000-state walk",
+    "figure-9.5": "Fourier and polynomial bases on the 1000-state walk",
+    "figure-9.10": "one tiling and fifty on the 1000-state walk",
+    "figure-10.2": "Sarsa with tile coding on the mountain car",
+    "figure-10.4": "n-step Sarsa on the mountain car",
+    "figure-11.2": "off-policy TD diverges on Baird's counterexample",
+    "figure-11.5": "TDC on Baird's counterexample",
+    "figure-12.3": "the off-line λ-return on the 19-state walk",
+    "figure-12.6": "TD(λ) on the 19-state walk",
+    "figure-12.8": "true online TD(λ) on the 19-state walk",
+    "figure-12.10": "Sarsa(λ) with replacing traces on the mountain car",
+    "figure-12.11": "Sarsa(λ) with four kinds of trace on the mountain car",
 }
 
 
-def reproduce(name: str, out: str | os.PathLike[str], progress: bool | None = None) -> dict[str, "pandas.DataFrame"]:
-    """Run an experiment, write its pictures and tables into a new or empty folder, and return the tables by name."""
+def find(name: str) -> Callable[[Path, bool | None], Tables]:
+    """The experiment's function: `chapter_6.figure_6_2` for "figure-6.2", and `batch_ab.run` for "batch-ab"."""
     if name not in EXPERIMENTS:
         raise SettingError(f"there is no experiment {name!r}; choose from {', '.join(EXPERIMENTS)}")
+    words = name.replace(".", "-").split("-")
+    module, function = (f"chapter_{words[1]}", "_".join(words)) if "." in name else ("_".join(words), "run")
+    return getattr(importlib.import_module(f"{__name__}.{module}"), function)
+
+
+def reproduce(name: str, out: str | os.PathLike[str], progress: bool | None = None) -> Tables:
+    """Run an experiment, write its pictures and tables into a new or empty folder, and return the tables by name."""
+    experiment = find(name)
     with claimed(out) as folder:
-        tables = importlib.import_module(f"{__name__}.{name.replace('-', '_')}").run(folder, progress)
+        tables = experiment(folder, progress)
         for title, table in tables.items():
             table.to_csv(Path(folder, f"{title}.csv"), index=False)
     return tables
