@@ -14,7 +14,7 @@ from torchtd.noise import Noise
 from torchtd.policies import Uniform
 from torchtd.rollouts import CPU, rollout
 from torchtd.settings import check_count, require_single
-from torchtd.sweep import repeated
+from torchtd.sweep import check_seed, repeated
 from torchtd.testing.contract import BrokenContract, checking
 from torchtd.testing.models import Sample, check_model
 
@@ -30,7 +30,7 @@ def check_env(env: Environment, *, steps: int = 200, seed: int = 0, fused: bool 
     It checks shapes, dtypes and ranges, that the methods are pure, that no copy reads another, that play agrees with
     `model()`, and with `fused` that the fused engine can compile the step. More `steps` reach further into the task.
     """
-    steps = check_count("steps", steps, 10**5)
+    steps, seed = check_count("steps", steps, 20_000), check_seed("seed", seed)
     with checking(env):
         base.check_env(env)
         require_single(env, "check_env")
