@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from numpy.testing import assert_allclose
+from numpy.testing import assert_allclose, assert_array_equal
 
 import torchtd as td
 from tests.envs.every import every_env
@@ -107,6 +107,27 @@ def test_a_learnt_policy_scores_what_is_predicted(name, limit, episodes, least):
     scores = returns(real, td.gym.policy(result, seed=1), episodes)
     assert scores.mean() == pytest.approx(predicted, abs=4 * scores.std() / episodes**0.5)
     assert predicted > least
+
+
+def test_a_policy_with_features_drives_the_real_car():
+    result = td.train(
+        td.envs.MountainCar(),
+        td.Sarsa(alpha=0.05, lam=0.9),
+        features=td.Tiles(),
+        policy=td.EpsilonGreedy(0),
+        seeds=2,
+        episodes=300,
+    )
+    act = td.gym.policy(result, seed=1)
+    assert returns(gym.make("MountainCar-v0"), act, 3).mean() > -180
+    obs = gym.make_vec("MountainCar-v0", 5).reset(seed=0)[0]
+    assert_array_equal(act(obs), result.predict(obs)[1].argmax(1))
+
+
+def test_a_policy_with_features_takes_only_available_actions():
+    env = td.envs.MaximizationBias(mean=-5)
+    result = td.train(env, td.QLearning(), features=td.Matrix(np.eye(2)), init=1.0, steps=500, engine="tensor")
+    assert td.gym.policy(result)(np.zeros(20, int)).tolist() == [1] * 20
 
 
 def test_a_random_policy_draws_by_its_table():
