@@ -124,10 +124,11 @@ def test_a_policy_with_features_drives_the_real_car():
     assert_array_equal(act(obs), result.predict(obs)[1].argmax(1))
 
 
-def test_a_policy_with_features_takes_only_available_actions():
-    env = td.envs.MaximizationBias(mean=-5)
-    result = td.train(env, td.QLearning(), features=td.Matrix(np.eye(2)), init=1.0, steps=500, engine="tensor")
-    assert td.gym.policy(result)(np.zeros(20, int)).tolist() == [1] * 20
+@pytest.mark.parametrize("features", [td.Table(), td.Matrix(np.eye(2))])
+def test_a_policy_takes_only_available_actions(features):
+    env = td.envs.MaximizationBias(td.Sweep([3, 4]), mean=-5)
+    result = td.train(env, td.QLearning(alpha=0.5), features=features, init=1.0, steps=60, engine="tensor")
+    assert td.gym.policy(result, actions=4)(np.zeros(20, int)).tolist() == [1] * 20
 
 
 def test_a_random_policy_draws_by_its_table():

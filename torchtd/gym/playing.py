@@ -54,17 +54,17 @@ def _listed(source: Any) -> Chances:
 
 
 def _learnt(result: Result, coordinates: dict[str, Any]) -> Chances:
-    if isinstance(result.settings.features, Table):
-        fixed = result.policy(**coordinates)
-        return _listed(fixed) if result.states is None else _logged(fixed, result.states)
-    learner, available = result.grid.find(coordinates), getattr(result.settings.env, "available", None)
-    if not result.n_actions:
+    one = result.sel(**result.grid.coordinates(result.grid.find(coordinates)))
+    if not one.n_actions:
         raise SettingError("a policy needs action values, but this run learnt state values")
-    if result.summary_arrays["diverged"][learner]:
+    if one.summary_arrays["diverged"][0]:
         raise SettingError(f"the learner at {coordinates} diverged, so it has no greedy policy")
+    if isinstance(one.settings.features, Table):
+        return _listed(one.policy()) if one.states is None else _logged(one.policy(), one.states)
+    available = getattr(one.settings.env, "available", None)
 
     def chances(obs: np.ndarray) -> np.ndarray:
-        values = result.predict(obs).flatten(0, len(result.dims) - 1)[learner].cpu()
+        values = one.predict(obs)[0].cpu()
         return greedy(values if available is None else torch.where(available[obs], values, -torch.inf)).numpy()
 
     return chances
