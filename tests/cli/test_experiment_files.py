@@ -19,7 +19,7 @@ TD = WALK + '[[rule]]\nname = "td"\n'
 
 def runs(text, *flags):
     Path("x.toml").write_text(text, encoding="utf-8")
-    return dict(read_experiment(Path("x.toml"), Path(), Imports.only([]), *flags).runs)
+    return {run.name: run.settings for run in read_experiment(Path("x.toml"), Path(), Imports.only([]), *flags).runs}
 
 
 def test_each_run_equals_the_same_call_in_python():
@@ -47,6 +47,16 @@ def test_each_run_equals_the_same_call_in_python():
         assert torch.equal(td.load(f"plans/results/{name}").values, expected.values)
         assert table.loc[[name], "steps"].tolist() == expected.summary["steps"].mean("seed").values.ravel().tolist()
         assert learners.loc[[name], "steps"].tolist() == expected.summary["steps"].values.ravel().tolist()
+
+
+def test_rules_are_compared_at_their_best_settings(monkeypatch):
+    labels = []
+    monkeypatch.setattr(td.plot, "curves", lambda result, metric, label, ax: labels.append(label))
+    Path("x.toml").write_text(f"seeds = 9\n{TD}alpha = [0, 0.3, 0.01]\n[[rule]]\nname = 'monte-carlo'")
+    assert main(["run", "x.toml"]) == 0
+    assert [label.split()[0] for label in labels] == ["td", "monte-carlo"]
+    assert labels[0].endswith("0.3")
+    assert Path("runs/x/random-walk-rms-by-episode.png").exists()
 
 
 def test_a_table_and_then_a_flag_override_the_file():

@@ -99,7 +99,7 @@ def test_a_track_file_with_a_legend(given, tmp_path):
     (tmp_path / "a,b.csv").write_text("1,1,3\n1,1,3\n2,0,0\n")
     env = given("racetrack sarsa --track a,b.csv --rules barto --legend 0=wall,1=road,2=start,3=finish")["env"]
     assert (env.grid.tolist(), env.rules) == ([[1, 1, 3], [1, 1, 3], [2, 0, 0]], "barto")
-    assert given("racetrack sarsa --track notebook,random")["env"].track == td.Sweep(["notebook", "random"])
+    assert given("racetrack sarsa --track notebook,random")["env"].track.values == ("notebook", "random")
 
 
 def test_a_gymnasium_task(capsys):

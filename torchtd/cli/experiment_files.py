@@ -31,8 +31,13 @@ TRAIN_KEYS = ("policy", "features", *(field.name for field in given_fields(Train
 
 
 class Run(NamedTuple):
-    name: str  # of its folder
+    env: str  # its label
+    rule: str
     settings: dict[str, Any]
+
+    @property
+    def name(self) -> str:
+        return f"{self.env}_{self.rule}"
 
 
 class Experiment(NamedTuple):
@@ -80,10 +85,11 @@ def _runs(data: dict[str, Any], imports: Imports, flags: Sequence[Mapping[str, A
             if BUDGETS & layer.keys():  # a budget replaces one in the other unit too
                 given = {key: value for key, value in given.items() if key not in BUDGETS}
             given |= {key: value for key, value in layer.items() if key in TRAIN_KEYS}
-        builder, name = Builder(imports, search), f"{env.label}_{rule.label}"
-        with naming(name) if len(envs) * len(rules) > 1 else contextlib.nullcontext():
-            runs.append(Run(name, builder.parts(given) | keywords(Training, given, builder)))
-            _check(runs[-1].settings)
+        builder, run = Builder(imports, search), Run(env.label, rule.label, {})
+        with naming(run.name) if len(envs) * len(rules) > 1 else contextlib.nullcontext():
+            run.settings.update(builder.parts(given) | keywords(Training, given, builder))
+            _check(run.settings)
+        runs.append(run)
     for name, count in Counter(run.name.lower() for run in runs).items():
         if count > 1:
             raise SettingError(f"two runs would share the folder {name!r}: give each table its own label")

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import torchtd as td
+from torchtd.cli.comparing import Comparison
 from torchtd.cli.experiment_files import BUDGETS, TRAIN_KEYS, Run, read_experiment
 from torchtd.cli.flags import add_fields
 from torchtd.cli.names import PARTS, Imports
@@ -72,7 +73,7 @@ def _has_begun(folder: Path) -> bool:
 
 
 def _carry_out(runs: list[Run], folder: Path, arguments: Mapping[str, Any], imports: Imports) -> None:
-    tables = {}
+    tables, comparison = {}, Comparison()
     with resumable(folder, arguments, imports, _has_begun), oversight(arguments, imports) as shared:
         for run in runs:
             out, settings = folder / run.name, run.settings
@@ -83,7 +84,11 @@ def _carry_out(runs: list[Run], folder: Path, arguments: Mapping[str, Any], impo
             else:
                 learn = functools.partial(td.train, **settings, out=out, **shared)
             print(f"{run.name}: ", end="", flush=True)
-            tables[run.name] = report(learn, out)
+            result = report(learn, out)
+            tables[run.name] = td.analysis.table(result)
+            comparison.add(run, result)
+            del result  # the next run may need its memory
             print()
         write_csv(stacked(tables), folder / "table.csv")
+        comparison.draw(folder)
     print(f"wrote {folder}")

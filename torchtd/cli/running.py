@@ -7,8 +7,6 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-import pandas as pd
-
 import torchtd as td
 from torchtd.cli.flags import flag_of
 from torchtd.cli.names import Imports
@@ -79,7 +77,7 @@ def resumable(
         raise
 
 
-def report(learn: Callable[[], td.Result], folder: Path) -> pd.DataFrame:
+def report(learn: Callable[[], td.Result], folder: Path) -> td.Result:
     """Run `learn`, which saves into `folder`. Add the table and the pictures, and print the table."""
     began = time.perf_counter()
     result = learn()
@@ -91,4 +89,4 @@ def report(learn: Callable[[], td.Result], folder: Path) -> pd.DataFrame:
     write_pictures(result, folder)
     print(f"{result.grid.size:,} learner(s), {steps:,} steps, {seconds:.1f} s, {result.engine} engine\n")
     show(table)
-    return table
+    return result
