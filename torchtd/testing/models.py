@@ -1,4 +1,4 @@
-"""Whether steps that were played agree with a model. The thresholds are wide, so that chance alone does not fail one."""
+"""Whether steps that were played agree with a model, by thresholds too wide for chance alone to cross."""
 
 from typing import Any, NamedTuple
 
