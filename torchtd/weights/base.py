@@ -78,7 +78,7 @@ class Weights:
         state.active = outer
 
     @contextlib.contextmanager
-    def adding(self, obs: Tensor, action: Tensor | None, by: Tensor) -> Iterator[None]:
+    def adding(self, obs: Tensor, action: Tensor | None, by: Tensor, hit: float = 0.0) -> Iterator[None]:
         """`add`, as a part of the update that the block makes: a shared table averages the two as one."""
         self.add(obs, action, by=by)
         yield

@@ -35,9 +35,13 @@ class SparseWeights(Weights):
         self._settle(index)
 
     @contextlib.contextmanager
-    def adding(self, obs: Tensor, action: Tensor | None, by: Tensor) -> Iterator[None]:
-        index = self.index(obs, action)
-        self._push(index, self.column(by), 0.0, self._active())
+    def adding(self, obs: Tensor, action: Tensor | None, by: Tensor, hit: float = 0.0) -> Iterator[None]:
+        if self._pending is not None:
+            self.add(obs, action, by=by)
+            yield
+            return
+        index = self.visit(obs, action) if hit else self.index(obs, action)
+        self._push(index, self.column(by), hit, self._active())
         yield
         self._settle(index)
 
