@@ -92,6 +92,11 @@ def test_a_loaded_result_does_not_depend_on_its_files(tmp_path):
     assert torch.equal(loaded.values, result.values)
 
 
+def test_every_file_has_the_usual_permissions(tmp_path):
+    RUNS["functions"](tmp_path)
+    assert len({path.stat().st_mode for path in tmp_path.iterdir()}) == 1
+
+
 def test_labels_that_json_cannot_hold(tmp_path):
     days = pd.date_range("2020-01-01", periods=2)
     frame = pd.DataFrame({"dataset": [(1, 2)] * 2, "episode": 0, "state": days, "reward": [1, 2]})

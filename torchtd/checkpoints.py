@@ -7,6 +7,7 @@ import contextlib
 import json
 import os
 import shutil
+import signal
 import sys
 import time
 from collections.abc import Callable
@@ -84,11 +85,13 @@ class Checkpoints:
         try:
             self._own.mkdir(exist_ok=True)
             storage.write_tensors(arrays, partial, {"about": json.dumps(about | {"order": list(arrays)})})
-            flush(partial)
+            if self._interrupts.pending != signal.SIGINT:  # someone is waiting, and the machine stays up
+                flush(partial)
             os.replace(partial, self._own / name)
         except (OSError, SafetensorError) as error:
             with contextlib.suppress(OSError):
-                partial.unlink()
+                partial.unlink(missing_ok=True)
+                self._own.rmdir()
             raise NoCheckpoint(
                 f"a checkpoint could not be written to '{self._folder}', where any earlier one is unharmed: {error}"
             ) from error

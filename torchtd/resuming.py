@@ -3,6 +3,7 @@
 import dataclasses
 import os
 from collections.abc import Iterable
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
@@ -71,6 +72,9 @@ def resume(
         def carry_out(plan: Plan, extends: bool) -> Result:
             return execute(plan, folder, Earlier(storage.load(folder), storage.read_state(folder)) if extends else None)
 
+        saved_by = about["versions"]["torchtd"]
+        if pending and saved_by != version("torchtd"):
+            raise SettingError(f"the run in '{folder}' can be finished only by torchtd {saved_by}, which began it")
         if pending:
             result = carry_out(planned(options.budget), about["extends"])
             if budget == options.budget or result.bin_ends[-1] < options.budget:  # or the callback stopped it
@@ -78,9 +82,9 @@ def resume(
         elif budget == options.budget:
             return _with_classes(storage.load(folder), planned(budget)) if own else storage.load(folder)
         plan = planned(budget)
-        if not (extends := (folder / storage.STATE).exists()):
-            warn(f"the longer run starts again from its first step, because {_why_no_state(options, folder)}")
-        return carry_out(plan, extends)
+        if why := _why_not_extended(options, folder, saved_by):
+            warn(f"the longer run starts again from its first step, because {why}")
+        return carry_out(plan, extends=not why)
 
 
 def _budget(options: Options, steps: Any, episodes: Any) -> int:
@@ -107,9 +111,11 @@ def _with_classes(result: Result, plan: Plan) -> Result:
     return dataclasses.replace(result, settings=plan.settings, options=plan.options)
 
 
-def _why_no_state(options: Options, folder: Path) -> str:
+def _why_not_extended(options: Options, folder: Path, saved_by: str) -> str | None:
     if not options.keep_values:
         return "keep_values=False dropped the weights"
     if not options.can_extend:
         return "the environments that finished their episodes first have waited for the others"
-    return f"'{folder}' has no {storage.STATE}"
+    if saved_by != version("torchtd"):
+        return f"torchtd {saved_by} saved it"
+    return None if (folder / storage.STATE).exists() else f"'{folder}' has no {storage.STATE}"

@@ -1,6 +1,7 @@
 """A result as a folder of JSON, netCDF and safetensors files."""
 
 import contextlib
+import io
 import json
 import os
 import platform
@@ -60,7 +61,7 @@ def write(result: Result, folder: Path, state: Arrays) -> None:
                 flush(path)
         staged.rename(staged.with_name(WHOLE))
         publish(folder)
-    except (OSError, RuntimeError, SafetensorError) as error:  # h5py has RuntimeError for a full disk
+    except (OSError, SafetensorError) as error:
         shutil.rmtree(staged, ignore_errors=True)
         with contextlib.suppress(OSError):
             staged.parent.rmdir()
@@ -83,7 +84,10 @@ def publish(folder: Path) -> None:
 
 
 def write_tensors(arrays: Arrays, path: Path, metadata: dict[str, str] | None = None) -> None:
+    path.touch()
+    mode = path.stat().st_mode  # safetensors makes a file that only its owner can read
     save_file({name: array.contiguous().cpu() for name, array in arrays.items()}, path, metadata)
+    path.chmod(mode)
 
 
 def about(describe: Describer, settings: Settings, grid: Grid, options: Options | None) -> dict[str, Any]:
@@ -133,8 +137,9 @@ def _write(result: Result, folder: Path, state: Arrays) -> None:
     write_tensors(tensors | describe.tensors, folder / TENSORS)
     if state:
         write_tensors(state, folder / STATE)
-    result.curves.to_netcdf(folder / CURVES, engine="h5netcdf")
-    summary.to_netcdf(folder / SUMMARY, engine="h5netcdf")
+    for name, data in (CURVES, result.curves), (SUMMARY, summary):
+        data.to_netcdf(buffer := io.BytesIO(), engine="h5netcdf")  # HDF5 crashes the process after a failed write
+        (folder / name).write_bytes(buffer.getbuffer())
     (folder / RUN).write_text(json.dumps(run, indent=1), encoding="utf-8")
 
 
