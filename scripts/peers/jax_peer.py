@@ -21,7 +21,7 @@ def choose(values, u):
 
 
 def program(work: Workload):
-    """Return the first carry and `step(carry, noise, alpha)`; a carry ends with its episode count."""
+    """Return the first carry (or a function from a key to it) and `step(carry, noise, alpha)`; a carry ends with its episode count."""
     after, reward, done, cell = map(jnp.asarray, racetrack())
     seen = jnp.arange(len(after)) if work.markov else cell
     table = jnp.zeros((int(seen.max()) + 1, 9))
@@ -67,16 +67,36 @@ def program(work: Workload):
         across = ((x + 1.2) / 1.7 * 8 + k / 8).astype(int)
         return k * 81 + across * 9 + ((speed + 0.07) / 0.14 * 8 + 3 * k % 8 / 8).astype(int)
 
-    def car(carry, u, alpha):
-        w, x, speed, a, n = carry
+    def drive(x, speed, a, u):
         speed2 = jnp.clip(speed + 0.001 * (a - 1) - 0.0025 * jnp.cos(3 * x), -0.07, 0.07)
         x2 = jnp.maximum(x + speed2, -1.2)
         end = x2 >= 0.5
-        x2, speed2 = jnp.where(end, u[2] * 0.2 - 0.6, x2), jnp.where(end | (x2 <= -1.2), 0, speed2)
+        return jnp.where(end, u[2] * 0.2 - 0.6, x2), jnp.where(end | (x2 <= -1.2), 0, speed2), end
+
+    def car(carry, u, alpha):
+        w, x, speed, a, n = carry
+        x2, speed2, end = drive(x, speed, a, u)
         values, now = w[tiles(x2, speed2)].sum(0), tiles(x, speed)
         a2 = choose(values, u)
         error = -1 + jnp.where(end, 0, values[a2]) - w[now, a].sum()
         return w.at[now, a].add(alpha * error), x2, speed2, a2, n + end
+
+    def mlp(w, x, speed):
+        return jnp.tanh(jnp.array([(x + 0.35) / 0.85, speed / 0.07]) @ w[0] + w[1]) @ w[2] + w[3]
+
+    def net(carry, u, alpha):
+        w, x, speed, a, n = carry
+        x2, speed2, end = drive(x, speed, a, u)
+        values = mlp(w, x2, speed2)
+        a2 = choose(values, u)
+        value, slopes = jax.value_and_grad(lambda w: mlp(w, x, speed)[a])(w)
+        error = -1 + jnp.where(end, 0, values[a2]) - value
+        return jax.tree.map(lambda part, slope: part + alpha * error * slope, w, slopes), x2, speed2, a2, n + end
+
+    def layers(key):  # torch's default ranges
+        shapes, fan_in = [(2, 16), (16,), (16, 3), (3,)], [2, 2, 16, 16]
+        parts = zip(jax.random.split(key, 4), shapes, fan_in, strict=True)
+        return [jax.random.uniform(key, shape, minval=-1, maxval=1) / math.sqrt(fan) for key, shape, fan in parts]
 
     many = jnp.zeros(work.envs, int)
     return {
@@ -85,6 +105,7 @@ def program(work: Workload):
         "traces": ((table, table, 0, 0, 0), traces),
         "walk": ((jnp.zeros(19), jnp.zeros(19), 9, 0), walk),
         "car": ((jnp.zeros((648, 3)), -0.5, 0.0, 1, 0), car),
+        "net": (lambda key: (layers(key), -0.5, 0.0, 1, 0), net),
     }[work.kind]
 
 
@@ -99,7 +120,9 @@ def build(work: Workload):
             draws = jax.random.uniform(key, (CHUNK, *noise))
             return jax.lax.scan(lambda c, u: (step(c, u, alpha), None), carry, draws)
 
-        return jax.lax.scan(chunk, first, jax.random.split(key, work.steps // CHUNK))[0]
+        return jax.lax.scan(
+            chunk, first(key) if callable(first) else first, jax.random.split(key, work.steps // CHUNK)
+        )[0]
 
     keys, alpha = jax.random.split(jax.random.key(0), work.learners), np.linspace(*work.alpha, work.learners)
     if work.learners == 1:

@@ -25,6 +25,7 @@ class Workload:
     lam: float = 0.0
     envs: int = 1
     markov: bool = False
+    device: str = "cpu"
 
 
 WORKLOADS = {
@@ -35,6 +36,7 @@ WORKLOADS = {
     "td-lambda": Workload("walk", 8192, 4_000, (0.01, 0.2), 1.0, lam=0.8),
     "sarsa-lambda": Workload("traces", 128, 10_000, (0.01, 0.2), 0.99, lam=0.9),
     "tile-sarsa": Workload("car", 1024, 10_000, (0.1 / 8, 0.5 / 8), 1.0),
+    "neural-sarsa": Workload("net", 256, 2_000, (0.001, 0.01), 1.0),  # mountain car, a 2-16-3 tanh network a learner
 }
 
 
@@ -70,13 +72,14 @@ def racetrack():
 def main(peer: str, build: Callable[[Workload], Callable[[], float]]) -> None:
     """Time `build(workload)()`, which trains from nothing, and print one JSON line per workload."""
     parser = argparse.ArgumentParser()
-    parser.add_argument("names", nargs="*", default=list(WORKLOADS))
+    parser.add_argument("names", nargs="+", choices=WORKLOADS)
     parser.add_argument("--learners", type=int)
     parser.add_argument("--envs", type=int)
     parser.add_argument("--steps", type=int)
     parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--device", default="cpu")
     args = parser.parse_args()
-    sizes = {key: getattr(args, key) for key in ("learners", "envs", "steps") if getattr(args, key)}
+    sizes = {key: getattr(args, key) for key in ("learners", "envs", "steps", "device") if getattr(args, key)}
     for name in args.names:
         work = replace(WORKLOADS[name], **sizes)
         run, times = build(work), []
