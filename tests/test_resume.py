@@ -155,6 +155,14 @@ def test_own_classes_and_functions_are_passed_again(tmp_path):
     assert result.curves.identical(whole.curves)
 
 
+def test_a_finished_run_gets_its_function_back(tmp_path):
+    features = td.Function(lambda obs: torch.stack([obs / 4, torch.ones(len(obs))], 1))
+    result = td.train(WALK, td.TD(), features=features, steps=9, engine="tensor", out=tmp_path)
+    with pytest.raises(td.SettingError, match="not part of torchtd"):
+        td.load(tmp_path).predict([1])
+    assert torch.equal(td.resume(tmp_path, features=features).values, result.values)
+
+
 def test_a_run_does_not_depend_on_the_files_that_it_swept(tmp_path):
     paths = [tmp_path / "short.txt", tmp_path / "long.txt"]
     for length, path in enumerate(paths, 2):

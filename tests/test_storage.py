@@ -1,5 +1,6 @@
 import dataclasses
 import json
+from pathlib import Path
 
 import pandas as pd
 import pytest
@@ -14,6 +15,13 @@ from torchtd.errors import NotSaved
 from torchtd.experiments import batch_ab
 
 SCHEDULED = td.EpsilonGreedy(td.LinearDecay(1, td.Sweep([0, 0.1]), steps=20))
+FEATURES = td.Sweep([td.Tiles(2, 2), td.Matrix(torch.eye(5)), td.Fourier(td.Sweep([1, 2]))])
+FORMAT_1 = {
+    "env": td.envs.RandomWalk(td.Sweep([3, 5])),
+    "rule": td.Sweep([td.TD(td.Sweep([0.1, 0.5])), td.MonteCarlo()]),
+    "seeds": [4, 7],
+    "episodes": 3,
+}
 RUNS = {
     "racetrack": lambda out: td.train(
         td.envs.Racetrack(), td.Sarsa(td.Sweep([0.1, 1])), policy=SCHEDULED, steps=99, out=out
@@ -22,6 +30,9 @@ RUNS = {
     "functions": lambda out: td.train(td.envs.RandomWalk(), td.TD(), steps=9, record={"v": torch.clone}, out=out),
     "no curves": lambda out: td.train(td.envs.RandomWalk(), td.TD(), steps=9, record=[], out=out),
     "own classes": lambda out: td.train(SlipperyGrid(slip=td.Sweep([0, 0.5])), SurpriseSarsa(), steps=99, out=out),
+    "features": lambda out: td.train(
+        td.envs.RandomWalk(), td.TD(), features=FEATURES, steps=9, engine="tensor", out=out
+    ),
     "fit": lambda out: td.fit(batch_ab.episodes(), td.TD(), update="batch", dtype=torch.float64, out=out),
 }
 
@@ -95,6 +106,16 @@ def test_a_loaded_result_does_not_depend_on_its_files(tmp_path):
 def test_every_file_has_the_usual_permissions(tmp_path):
     RUNS["functions"](tmp_path)
     assert len({path.stat().st_mode for path in tmp_path.iterdir()}) == 1
+
+
+def test_a_folder_of_format_1_still_loads():
+    """`td.train(**FORMAT_1, out=folder)` wrote it."""
+    folder = Path(__file__).parent / "data" / "format-1"
+    loaded, again = td.load(folder), td.train(**FORMAT_1, engine="tensor")
+    assert loaded.coords == {"n": [3, 5], "rule": ["TD", "MonteCarlo"], "alpha": [0.1, 0.5], "seed": [4, 7]}
+    assert loaded.arguments().items() >= FORMAT_1.items()
+    xarray.testing.assert_allclose(loaded.curves, again.curves)
+    torch.testing.assert_close(loaded.sel(n=5).weights, again.sel(n=5).weights)
 
 
 def test_labels_that_json_cannot_hold(tmp_path):

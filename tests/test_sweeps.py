@@ -154,6 +154,11 @@ def test_a_run_continues_from_the_learners_with_its_coordinates(tmp_path):
         td.train(WALK, td.TD(ALPHAS), seeds=3, steps=1, init=first.sel(n=3))
 
 
+def test_every_estimate_of_the_values_starts_from_the_given_weights():
+    given = torch.rand(12, 3, generator=torch.Generator().manual_seed(0))
+    assert torch.equal(td.train(MDP, td.DoubleQ(0), steps=1, init=given, engine="tensor").weights[0], given)
+
+
 def test_a_frame_has_a_row_for_each_point(tmp_path):
     rule = td.Sweep({"=1+1": td.Sarsa(td.Sweep([0.1, 0.5], along="trial")), "b": td.QLearning()})
     result = td.train(MDP, rule, seeds=2, episodes=4, record=["return", {"q": lambda q: q[:, 0, :2]}])

@@ -101,11 +101,15 @@ class Batch:
 
     def load(self, arrays: Arrays) -> None:
         """Start from a snapshot, from an earlier run's weights and state, or from weights alone."""
+        kinds = {name.partition("/")[0] for name in arrays} & {"state", "budget"}
+        values = self.learners.memory.values
+        for part in self.learners.memory.episodic if "weights" in arrays and not kinds else ():
+            if isinstance(part, Weights) and part is not values and part.layout.init is values.layout.init:
+                part.flat.copy_(arrays["weights"].flatten(1))  # another estimate of the values starts where they do
         probed = {f"probed/{name}": curve for name, curve in self._curves.items()}
         for name, target in (self.weights | probed).items():
             if name in arrays:
                 target.copy_(_fitting(arrays[name], target, whole_shape=True))
-        kinds = {name.partition("/")[0] for name in arrays} & {"state", "budget"}
         slots = {name: slot for name, slot in self._slots().items() if name.partition("/")[0] in kinds}
         if slots.keys() != {name for name in arrays if name.partition("/")[0] in kinds}:
             raise SettingError(OTHER_FORM)
