@@ -9,6 +9,8 @@ from scipy.sparse import linalg
 import torchtd as td
 from tests.oracles import dense_model
 from tests.tasks import mdp_of, random_mdp
+from torchtd.exact import linear, sweeping
+from torchtd.exact.greedy import greedy_returns
 from torchtd.exact.linear import bellman_solver
 
 
@@ -120,3 +122,55 @@ def test_a_time_limit_gives_an_endless_policy_a_value():
     assert td.evaluate(env, [0], max_episode_steps=200).start_value == -200
     with pytest.raises(td.SettingError, match="max_episode_steps"):
         td.evaluate(env, [0], max_episode_steps=0)
+
+
+@pytest.mark.parametrize("gamma", [0.9, 1.0])
+@pytest.mark.parametrize("crash", ["restart", "stop"])
+def test_sweeping_and_the_hub_against_factoring_every_transition(crash, gamma, monkeypatch):
+    env = td.envs.Racetrack("bend", crash=crash, crash_reward=-3)
+    policy = td.EpsilonGreedy(0.5).fixed(td.solve(env).q)
+
+    def answers(env):
+        limited = td.evaluate(env, policy, gamma=gamma, max_episode_steps=9)
+        return [td.solve(env, gamma=gamma), td.evaluate(env, policy, gamma=gamma), limited]
+
+    swept = answers(env)
+    monkeypatch.setattr(sweeping, "WORTHWHILE", np.inf)
+    monkeypatch.setattr(linear, "ALWAYS_FACTOR", np.inf)
+    for ours, iterated, plain in zip(swept, answers(env), answers(env.model()), strict=True):
+        for solution in ours, iterated:
+            assert_allclose(solution.q, plain.q, rtol=1e-11)
+            assert_allclose(solution.v, plain.v, rtol=1e-11)
+            assert (solution.policy.probabilities == plain.policy.probabilities).all()
+
+
+def test_restarts_that_almost_never_finish():
+    # Each of 40 moves goes on with chance 1 in 9, and otherwise crashes.
+    env = td.envs.Racetrack("S" + "." * 39 + "F", slip=0, min_speed=0, max_speed=1)
+    chances = np.zeros((env.n_observations, 9))
+    chances[:, 5], chances[:, 7] = 1 / 9, 8 / 9
+    assert td.evaluate(env, chances).start_value == pytest.approx(-(9**41 - 9) / 8, rel=1e-9)
+
+
+@pytest.mark.parametrize("horizon", [5, 1000])
+@pytest.mark.parametrize("crash", ["restart", "stop"])
+def test_greedy_returns_of_half_trained_learners_against_stepping_back(crash, horizon):
+    env = td.envs.Racetrack("bend", crash=crash)
+    tables = [td.train(env, td.QLearning(0.3), steps=steps).values[0] for steps in (1, 20_000, 400_000)]
+    best = np.stack([(table == table.amax(1, keepdim=True)).numpy() for table in tables])
+    policies = best / best.sum(2, keepdims=True)
+    finishing = td.envs.Racetrack("bend", crash=crash, step_reward=0, crash_reward=0, finish_reward=1)
+    expected = [
+        [td.evaluate(task, policy, max_episode_steps=horizon).start_value for policy in policies]
+        for task in (env, finishing)
+    ]
+    for task in env.outcomes(), env.model():
+        found = greedy_returns(task, lambda learners, states: best[learners, states], np.arange(3), horizon)
+        assert_allclose(found, expected, rtol=1e-9, atol=1e-9)
+
+
+def test_the_optimal_policy_takes_only_available_actions():
+    env = td.envs.FiniteMDP(
+        state=[0, 0], action=[0, 1], next_state=0, reward=-1, terminated=True, available=[[False, True]]
+    )
+    assert td.solve(env).policy.probabilities.tolist() == [[0, 1]]

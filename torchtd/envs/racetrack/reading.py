@@ -1,11 +1,11 @@
 """Reads a map from the text of a track file, in any of the formats that circulate."""
 
 import collections
-import csv
 import dataclasses
 import functools
 import itertools
 import re
+import statistics
 from collections.abc import Mapping
 from typing import Any, NamedTuple, NoReturn
 
@@ -19,6 +19,7 @@ SYMBOLS = {"#": WALL, "@": WALL, "x": WALL, ".": ROAD, "s": START, "f": FINISH, 
 ZMDP_SETTINGS = {"discount": "gamma", "errorprobability": "slip"}
 ZMDP_BOUNDS = ("usemaxcost", "maxcost")  # they guide ZMDP's own solver, and leave the task as it is
 SIZE_LINE = re.compile(r"(dim:?)?\s*(\d{1,9})\s*[,; \t]\s*(\d{1,9})[,;\s]*", re.IGNORECASE)
+SPACED_OUT = r"^(\S|[\d.eE+]{2,30})( +(\S|[\d.eE+]{2,30}))+$"  # as numpy.savetxt writes
 
 Legend = tuple[tuple[str, str], ...]
 
@@ -62,9 +63,9 @@ def read_map(text: str, name: str, legend: Legend) -> Map:
     """`name` is what errors call the text."""
     if len(text) > MAX_BYTES:
         raise SettingError(f"{name} is past the limit of {MAX_BYTES:,} characters")
-    texts = re.split(r"\r\n?|\n", text.removeprefix("\ufeff"), maxsplit=4 * MAX_SIDE)
-    if len(texts) > 4 * MAX_SIDE:
-        check_size(name, len(texts), len(texts[0]))
+    texts = re.split(r"\r\n?|\n", text.removeprefix("\ufeff").replace('"', ""), maxsplit=4 * MAX_SIDE)
+    if len(texts) > 4 * MAX_SIDE or max(map(len, texts)) > 32 * MAX_SIDE:  # whatever the header and the separators
+        raise SettingError(f"{name} is past the limit of {MAX_SIDE:,} cells a side")
     lines = [Line(number, line) for number, line in enumerate(texts, 1) if line.strip(",;\t")]
     return _Reader(name, lines, {symbol: KINDS.index(meaning) for symbol, meaning in legend}).read()
 
@@ -83,9 +84,10 @@ class _Reader:
 
     def read(self) -> Map:
         self._take_header()
-        if not any(line.text.strip() for line in self.lines):
+        if not any(line.text.strip(",; \t") for line in self.lines):
             raise SettingError(f"{self.name} holds no map")
         rows = self._split()
+        self._check_shape(rows)
         grid = self._decode(rows)
         for kind in START, FINISH:
             if not (grid == kind).any():
@@ -133,53 +135,62 @@ class _Reader:
         elif option.lower() not in ZMDP_BOUNDS and (option.lower(), value) != ("useerroriswind", 0):
             self.fail(line, f"the ZMDP option {option} {value:g} is not implemented")
 
-    def _split(self) -> list[list[str]]:
+    def _split(self) -> list[Any]:
         """Cut each line into symbols, and leave in `lines` just the rows of the map."""
         found = set().union(*(line.text for line in self.lines))
         has_road = any(symbol.isdigit() or self._meaning(symbol) == ROAD for symbol in found - {" "})
         if not has_road:
             self.usual[" "] = ROAD
-        separator = next((mark for mark in ";,\t" if mark in found and mark not in self.legend), None)
-        if separator == "\t" and not any("\t" in line.text.strip() for line in self.lines):
-            separator = None
-        if not separator and self._meaning(" ") is not None:
-            return self._checked(self._with_spaces())
-        self.lines = [Line(number, text.strip()) for number, text in self.lines if text.strip(",; \t")]
-        texts = [line.text for line in self.lines]
-        if not separator and not all(re.fullmatch(r"(\S|[\d.e+]+)( +(\S|[\d.e+]+))+", text) for text in texts):
-            return self._checked(texts)
-        check_size(self.name, len(texts), max(len(text.split(separator)) for text in texts))
-        texts = [text.rstrip(f"{separator or ''} ") for text in texts] if has_road else texts
-        return self._checked(list(csv.reader(texts, delimiter=separator or " ", skipinitialspace=True)))
+        marks = "".join(mark for mark in ";,\t" if mark not in self.legend)
+        written = [Line(number, text.strip()) for number, text in self.lines if text.strip(f"{marks} ")]
+        texts = [text.rstrip(f"{marks} ") for _, text in written]
 
-    def _with_spaces(self) -> list[str]:
-        """Where a space is a cell, only those beyond the map's width are not."""
-        drawn = [line.text for line in self.lines if line.text.strip()]
+        def in_most(pattern: str) -> bool:
+            return 2 * sum(bool(re.search(pattern, text)) for text in texts) > len(texts)
+
+        separator = next((mark for mark in marks if in_most(mark)), None)
+        if separator and not has_road:  # an empty cell of a spreadsheet is a space
+            self.lines = [line for line in self.lines if line.text.strip()]
+            return [line.text.split(separator, MAX_SIDE) for line in self.lines]
+        if not separator and self._meaning(" ") is not None:
+            return self._with_spaces(marks)
+        self.lines = written
+        return [text.split(separator, MAX_SIDE) for text in texts] if separator or in_most(SPACED_OUT) else texts
+
+    def _with_spaces(self, marks: str) -> list[str]:
+        """Where a space is a cell, drop only those that lie outside the map."""
+        drawn = [line.text.rstrip(marks) for line in self.lines if line.text.strip()]
         width = self.declared[2] if self.declared else min(map(len, drawn))
         self.lines = [line for line in self.lines if line.text.strip() or len(line.text) == width]
-        return [text[:width] + text[width:].rstrip() for _, text in self.lines]
+        texts = [line.text[:width] + line.text[width:].rstrip(f"{marks} ") for line in self.lines]
+        for edge, strip in (0, str.lstrip), (-1, str.rstrip):
+            if not self.declared and all(text[edge] == " " for text in texts):
+                if any(self._meaning(strip(text)[edge]) != WALL for text in drawn):
+                    cause = "every row has a space at its edge, which may be road or padding: write road as '.'"
+                    self.fail(self.lines[0], cause)
+                texts = list(map(strip, texts))
+        return texts
 
-    def _checked(self, rows: list[Any]) -> list[Any]:
+    def _check_shape(self, rows: list[Any]) -> None:
         widths = [len(row) for row in rows]
         check_size(self.name, len(rows), max(widths))
-        width = int(np.bincount(widths).argmax())
-        for line in (line for line, row in zip(self.lines, rows, strict=True) if len(row) != width):
-            hint = " (spaces are road here, at the end of a line too)" if self._meaning(" ") == ROAD else ""
-            self.fail(line, f"this row has {len(rows[self.lines.index(line)])} cells, but most have {width}{hint}")
+        width = statistics.mode(widths[::-1])
+        for line, length in zip(self.lines, widths, strict=True):
+            if length != width:
+                hint = " (spaces are road here, at the end of a line too)" * (self._meaning(" ") == ROAD)
+                hint += ". If it is a title or a note, remove it" * (line is self.lines[0] and not self.declared)
+                self.fail(line, f"the rows have {width} cells, but this one has {length}{hint}")
         if self.declared and self.declared[1:] != (len(rows), width):
             line, height, length = self.declared
             self.fail(line, f"the header says {height} rows of {length}, but the map has {len(rows)} rows of {width}")
-        return rows
 
-    def _decode(self, rows: list[list[str]]) -> np.ndarray:
+    def _decode(self, rows: list[Any]) -> np.ndarray:
         meanings = {symbol: self._meaning(symbol) for symbol in set().union(*rows)}
         unknown = {symbol for symbol, meaning in meanings.items() if meaning is None}
         for line, row in zip(self.lines, rows, strict=True):
             if not unknown.isdisjoint(row):
-                column = next(column for column, symbol in enumerate(row) if symbol in unknown)
-                self.fail(
-                    line, f"unknown symbol {_plain(row[column])[:20]!r} in column {column + 1}. {self._ask(rows)}"
-                )
+                column, symbol = next(cell for cell in enumerate(row, 1) if cell[1] in unknown)
+                self.fail(line, f"unknown symbol {_plain(symbol)[:20]!r} in column {column}. {self._ask(rows)}")
         return np.array([[meanings[symbol] for symbol in row] for row in rows], np.int8)
 
     def _ask(self, rows: list[list[str]]) -> str:
@@ -204,6 +215,6 @@ class _Reader:
 def _plain(symbol: str) -> str:
     """One spelling for 1, 1.0 and 1.000e+00, and for every kind of blank."""
     try:
-        return f"{float(symbol):g}"
+        return f"{float(symbol.replace(',', '.')):g}"
     except ValueError:
         return symbol.strip() or " "

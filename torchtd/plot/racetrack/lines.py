@@ -108,10 +108,8 @@ def _crashes(env: Racetrack, run: Episodes) -> np.ndarray:
     task = env.outcomes()
     after, event, _ = task.branches()
     seen = np.arange(task.n_states) if task.observations is None else task.observations
-    (state, action), shape = (
-        np.divmod(np.nonzero(event == MOVED)[0], task.n_actions),
-        (len(seen), len(seen), task.n_actions),
-    )
+    state, action = np.divmod(np.nonzero(event == MOVED)[0], task.n_actions)
+    shape = len(seen), len(seen), task.n_actions
     clean = np.ravel_multi_index((seen[state], seen[after[event == MOVED]], action), shape)
     return ~np.isin(np.ravel_multi_index((run.state, run.next_state, run.action), shape), clean) & ~run.terminated
 
