@@ -12,17 +12,20 @@ import sys
 import types
 
 import numpy as np
+import pytest
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+import torchtd as td
 from torchtd import devices
-from torchtd.engines import cuda_graphs
+from torchtd.engines import cuda_graphs, graphed
 from torchtd.engines.fused import engine, kernel
 from torchtd.engines.fused.cuda import driver
 from torchtd.engines.fused.escapes import READERS
 from torchtd.engines.watching import BUILDERS, OperatorMode
+from torchtd.step import Learners
 
 STREAM = 0xABC0
 GRID = """
@@ -176,6 +179,16 @@ def _noting_waits():
         yield waits.seen
 
 
+def _away_from_the_default_device(step):
+    """A tensor that the step makes without naming a device lands elsewhere, as it does beside a GPU."""
+
+    def moved(batch):
+        with torch.device("meta"):
+            step(batch)
+
+    return moved
+
+
 def install(monkeypatch):
     """From here on, torchtd takes the CPU for a CUDA device."""
     mock = Driver()
@@ -183,9 +196,18 @@ def install(monkeypatch):
     monkeypatch.setattr(devices, "is_cuda", lambda device: True)
     monkeypatch.setattr(driver, "ptx", mock.ptx)
     monkeypatch.setattr(engine, "_kernels", {})
+    monkeypatch.setattr(graphed, "MOST_STEPS", 4)  # a replay is slow here
+    monkeypatch.setattr(Learners, "step", _away_from_the_default_device(Learners.step))
     monkeypatch.setattr(cuda_graphs, "capture", mock.capture)
     monkeypatch.setattr(cuda_graphs, "noting_waits", _noting_waits)
     monkeypatch.setattr(torch.cuda, "device", contextlib.nullcontext)
     monkeypatch.setattr(torch.cuda, "synchronize", lambda: None)
     monkeypatch.setattr(torch.cuda, "current_stream", lambda: types.SimpleNamespace(cuda_stream=STREAM))
     return mock
+
+
+def train(*args, **options):
+    """`td.train` on the stand-in. Returns its result and the driver."""
+    with pytest.MonkeyPatch.context() as monkeypatch:
+        mock = install(monkeypatch)
+        return td.train(*args, **options), mock
