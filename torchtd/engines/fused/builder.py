@@ -80,7 +80,8 @@ class Builder:
             inner, parameters = Builder(), [Typed(arg.type, f"%x{place}") for place, arg in enumerate(args)]
             inner._declarations = self._declarations
             inner.do(f"ret {body(inner, *parameters)}")
-            self._declarations[name] = inner._definition(f"internal {type} @{name}({', '.join(map(str, parameters))})")
+            signature = f"internal {type} @{name}({', '.join(map(str, parameters))})"
+            self._declarations[name] = inner._definition(f"{signature} noinline")  # copies take long to compile
         return self.call(type, name, *args)
 
     def do(self, instruction: str) -> None:
