@@ -14,6 +14,11 @@ from .errors import TorchTDWarning as TorchTDWarning
 from .exact import Solution as Solution
 from .exact import evaluate as evaluate
 from .exact import solve as solve
+from .exact.approximation import FixedPoint as FixedPoint
+from .exact.approximation import linear_fixed_point as linear_fixed_point
+from .exact.approximation import projected_error as projected_error
+from .exact.approximation import stationary as stationary
+from .exact.approximation import value_error as value_error
 from .features import Aggregate as Aggregate
 from .features import DenseFeatures as DenseFeatures
 from .features import Features as Features

@@ -17,7 +17,10 @@ from torchtd.rules import Rule
 from torchtd.runner import Probe
 from torchtd.sweep import RESERVED, Grid
 
-METRICS = (*EPISODE_METRICS, "rms")
+WEIGHTED = ("ve", "pbe")
+METRICS = (*EPISODE_METRICS, "rms", *WEIGHTED)
+# A trainer asks for `rms_recording` only where the metrics hold "rms". This says that the user did not list it.
+WITHOUT_RMS = "without rms"
 
 
 def parse_record(record: Any, grid: Grid) -> tuple[tuple[str, ...], dict[str, Probe]]:
@@ -40,11 +43,35 @@ def parse_record(record: Any, grid: Grid) -> tuple[tuple[str, ...], dict[str, Pr
             if not isinstance(name, str) or "/" in name or name in {*METRICS, *RESERVED, *grid.dims, *probes, ""}:
                 raise SettingError(f"record cannot use the name {name!r}: pass {{'another name': function}}")
             probes[name] = probe
+    if "rms" not in names and any(name in WEIGHTED for name in names):
+        names += ["rms", WITHOUT_RMS]
     return tuple(names), probes
 
 
 def rms_recording(job: Job, required: bool) -> tuple[dict[str, Probe], Tensor | None]:
-    """How to record the RMS error: by a probe, or inside the step against the exact values that are returned."""
+    """How to record the errors: by probes, or the RMS error inside the step against the values that are returned."""
+    probes, exact = ({}, None) if WITHOUT_RMS in job.metrics else _rms(job, required)
+    return probes | _weighted(job), exact
+
+
+def _weighted(job: Job) -> dict[str, Probe]:
+    if not (names := [name for name in WEIGHTED if name in job.metrics]):
+        return {}
+    from torchtd.exact.prediction import measures  # scipy is loaded only here
+
+    try:
+        _require_state_values(job)
+        return measures(names, job.grid, job.settings, "it")
+    except (SettingError, NeverTerminates) as error:
+        raise SettingError(f"record={(names[0] if len(names) == 1 else names)!r} is not possible: {error}") from error
+
+
+def _require_state_values(job: Job) -> None:
+    if job.n_actions:
+        raise SettingError("it measures state values, and this rule learns action values")
+
+
+def _rms(job: Job, required: bool) -> tuple[dict[str, Probe], Tensor | None]:
     try:
         exact = _exact_values(job)
     except (SettingError, NeverTerminates) as error:
@@ -68,8 +95,7 @@ def rms_recording(job: Job, required: bool) -> tuple[dict[str, Probe], Tensor | 
 
 def _exact_values(job: Job) -> Tensor:
     """[learner, state], each at the learner's own discount, environment and policy."""
-    if job.n_actions:
-        raise SettingError("it measures state values, and this rule learns action values")
+    _require_state_values(job)
     exact, learners = None, np.arange(job.grid.size)
     for group in job.grid.groups(learners, ("env",), ("policy",), ("rule", "gamma"), ("rule", "target")):
         settings = job.grid.pick(job.settings, int(group[0]))

@@ -1,0 +1,37 @@
+"""The quick figures, whole, against the published values."""
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+
+from torchtd.experiments import chapter_9, chapter_11
+
+
+def expected_updates(alpha, beta):
+    """Baird's example by the book's sweeps. Without `beta` the correction stays zero, which leaves TD."""
+    x, w, v = chapter_11.BAIRD.features.numpy(), chapter_11.BAIRD.initial_weights.numpy(), np.zeros(8)
+    for _ in range(1000):
+        error = 0.99 * x[6] @ w - x @ w
+        w, v = w + alpha * (error @ x - 0.99 * (x @ v).sum() * x[6]) / 7, v + beta * (error - x @ v) @ x / 7
+    return [w[:6].mean(), w[6], w[7]]
+
+
+def test_figure_9_1(tmp_path):
+    groups, walk = chapter_9.figure_9_1(tmp_path, False).values()
+    assert_allclose(walk["exact"], walk["published"], rtol=0.02)
+    assert_allclose(groups["learnt"], groups["fixed point"], atol=0.03)
+    assert groups["learnt"][[0, 9]].tolist() == pytest.approx([-0.82, 0.82], abs=0.02)
+    assert (tmp_path / "figure-9.1.png").exists()
+
+
+def test_figure_11_2(tmp_path):
+    table = chapter_11.figure_11_2(tmp_path, False)["final"]
+    assert_allclose(table["expected"], expected_updates(0.01, 0), rtol=0.01)
+    assert_allclose(table["expected"], table["published, expected"], atol=3.5)  # 1% of the figure's axis
+    assert table["one run"][2] > 100
+
+
+def test_figure_11_5(tmp_path):
+    table = chapter_11.figure_11_5(tmp_path, False)["final"]
+    assert_allclose(table["expected"][:3], expected_updates(0.005, 0.05), atol=0.01)
+    assert_allclose(table["expected"], table["published, expected"], atol=0.03)

@@ -1,0 +1,139 @@
+"""Ground truth for function approximation: where a policy spends its time, where TD settles, and how far off it is."""
+
+import dataclasses
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from torchtd.acting import fit_together
+from torchtd.describing import require_loaded
+from torchtd.envs.base import Environment, check_env, model_of, time_limit
+from torchtd.errors import SettingError
+from torchtd.exact.prediction import Prediction, measures
+from torchtd.features import Features
+from torchtd.job import Settings
+from torchtd.policies import as_policy, check_fixed
+from torchtd.result import Result
+from torchtd.rules import OffPolicyTD
+from torchtd.settings import check_number, is_number, require_single
+
+if TYPE_CHECKING:
+    import xarray
+
+Errors: TypeAlias = "Tensor | xarray.DataArray"
+
+
+@dataclasses.dataclass(frozen=True)
+class FixedPoint:
+    """In float64."""
+
+    weights: Tensor
+    v: Tensor  # over the states of the env's model
+
+
+def stationary(env: Environment, policy: Any = None, *, max_episode_steps: int | None = None) -> Tensor:
+    """μ: the long-run share of a fixed policy's steps that start in each state of the env's model.
+
+    A new episode follows each termination, and each cut at the time limit, which is by default the environment's.
+    """
+    problem = _problem("td.stationary", env, policy=policy, max_episode_steps=max_episode_steps)
+    return torch.from_numpy(problem.shares)
+
+
+def linear_fixed_point(
+    env: Environment,
+    features: Features | None = None,
+    policy: Any = None,
+    *,
+    lam: float = 0.0,
+    gamma: float | None = None,
+    target: Any = None,
+    max_episode_steps: int | None = None,
+) -> FixedPoint:
+    """The weights at which the expected update of linear TD(λ) is zero, or with a `target` that of `OffPolicyTD`.
+
+    Where several weights give the same values it is the shortest, which learning from `init=0` reaches.
+    """
+    caller = "td.linear_fixed_point"
+    _check_fraction("lam", lam, caller)
+    problem = _problem(caller, env, features, policy, gamma=gamma, target=target, max_episode_steps=max_episode_steps)
+    weights = problem.fixed_point(float(lam))
+    return FixedPoint(torch.from_numpy(weights), torch.from_numpy(problem.matrix @ weights))
+
+
+def value_error(weights: Any, *task: Any, **settings: Any) -> Errors:
+    """The root of the μ-weighted mean squared error of state values: `value_error(result)`, as an xarray.
+
+    For weights [..., weight] it is `value_error(weights, env, features, policy, gamma=, target=, max_episode_steps=)`.
+    """
+    return _error("ve", "td.value_error", weights, task, settings)
+
+
+def projected_error(weights: Any, *task: Any, **settings: Any) -> Errors:
+    """The root of the mean squared projected Bellman error, which is zero at the fixed point of TD(0).
+
+    It takes the arguments of `value_error`.
+    """
+    return _error("pbe", "td.projected_error", weights, task, settings)
+
+
+def _error(name: str, caller: str, weights: Any, task: tuple[Any, ...], settings: dict[str, Any]) -> Errors:
+    if isinstance(weights, Result):
+        if task or settings:
+            raise SettingError(f"{caller} measures a result under its own settings: for others, pass result.weights")
+        return _of_result(name, caller, weights)
+    try:
+        weights = weights.detach() if isinstance(weights, Tensor) else torch.from_numpy(np.array(weights, np.float64))
+    except (TypeError, ValueError):
+        raise SettingError(f"{caller} takes a result, or weights and then an env; got {weights!r}") from None
+    problem = _problem(caller, *task, **settings)
+    assert problem.settings.env is not None
+    count = problem.settings.features.count(problem.settings.env.n_observations)
+    if weights.shape[-1:] != (count,):
+        raise SettingError(f"weights must have shape [..., {count}] for these features, got {list(weights.shape)}")
+    measure = problem.value_error() if name == "ve" else problem.projected_error()
+    return measure(weights.reshape(-1, count).cpu().double()).view(weights.shape[:-1])
+
+
+def _of_result(name: str, caller: str, result: Result) -> "xarray.DataArray":
+    if result.n_actions:
+        raise SettingError(f"{caller} measures state values, and this run learnt action values")
+    found = np.empty(result.grid.size)
+    for variant in result.variants:
+        variant.require_task()
+        require_loaded(vars(variant.settings))
+        measure = measures([name], variant.grid, variant.settings, caller)[name]
+        found[variant.grid.numbers] = measure(variant.weights.cpu().double()).numpy()
+    lost = result.summary_arrays["diverged"] | result.summary_arrays["stuck"]
+    return result.label(np.where(lost, np.nan, found)).rename(name)
+
+
+def _problem(
+    caller: str,
+    env: Any = None,
+    features: Features | None = None,
+    policy: Any = None,
+    *,
+    gamma: float | None = None,
+    target: Any = None,
+    max_episode_steps: int | None = None,
+) -> Prediction:
+    check_env(env)
+    for part in env, features, policy, target:
+        require_single(part, caller)
+    if gamma is not None:
+        _check_fraction("gamma", gamma, caller)
+    policy, rule = as_policy(policy), OffPolicyTD(gamma=gamma, target=target)
+    check_fixed(policy, env.n_actions, caller)
+    if env.n_observations is None:
+        model_of(env, caller)
+    parts = fit_together(env, rule, policy, features)
+    return Prediction(Settings(env, rule, parts.policy, parts.features, 0, time_limit(env, max_episode_steps)), caller)
+
+
+def _check_fraction(name: str, value: Any, caller: str) -> None:
+    if not is_number(value):
+        raise SettingError(f"{caller} takes one number as {name}, got {value!r}")
+    check_number(name, value, 0, 1)

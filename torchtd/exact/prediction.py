@@ -1,0 +1,164 @@
+"""One problem of prediction with features: its errors and its TD fixed point. Sutton & Barto (2018), 9.4 and 11.4."""
+
+import functools
+from collections.abc import Callable, Sequence
+
+import numpy as np
+import torch
+from scipy import sparse
+from scipy.linalg import lapack
+from torch import Tensor
+
+from torchtd.envs.base import model_of
+from torchtd.errors import NeverTerminates, SettingError
+from torchtd.exact import graphs
+from torchtd.exact.chains import chain_values
+from torchtd.exact.linear import bellman_solver
+from torchtd.exact.model import Model
+from torchtd.exact.shares import long_run_shares
+from torchtd.exact.spans import Array, Span, dense, feature_matrix, is_partition, require_room, scaled_rows
+from torchtd.exact.values import MAX_HORIZON
+from torchtd.exact.visits import NEGLIGIBLE
+from torchtd.job import Settings
+from torchtd.policies import Policy, table_by_state
+from torchtd.predicting import AT_ONCE, values_at
+from torchtd.sweep import Grid
+
+Measure = Callable[[Tensor], Tensor]  # from weights [learner, weight] to a number for each, in float64 on the CPU
+FEW = 512  # features, up to which the value error is reduced to a square matrix
+SINGULAR = 1e-12
+DECIDING = ("env",), ("policy",), ("features",), ("max_episode_steps",), ("rule", "gamma"), ("rule", "target")
+
+
+class Prediction:
+    """The policy that acts gives the states' shares, and the rule's target gives the values. Nothing is swept."""
+
+    def __init__(self, settings: Settings, caller: str) -> None:
+        assert settings.env is not None
+        env, rule, mdp = settings.env, settings.rule, model_of(settings.env, caller)
+        self.settings, self.limit = settings, settings.max_episode_steps
+        if self.limit is not None and self.limit > MAX_HORIZON:
+            raise SettingError(f"{caller} takes a time limit of at most {MAX_HORIZON:,} steps, got {self.limit:,}")
+        self.gamma = float(env.gamma if rule.gamma is None else rule.gamma)
+        self.seen = np.arange(mdp.n_states) if mdp.observations is None else mdp.observations
+        model, target = Model.of(mdp), getattr(rule, "target", None)
+
+        def under(policy: Policy | None) -> Model:
+            return model.under(table_by_state(policy, mdp)) if policy else model
+
+        self.acting = under(settings.policy)
+        self.target = under(target) if target else self.acting
+        self.shares = long_run_shares(self.acting, self.limit)
+        self.visited = np.flatnonzero(self.shares)
+
+    @functools.cached_property
+    def matrix(self) -> Array:
+        features, env = self.settings.features, self.settings.env
+        assert env is not None
+        if not features.linear:
+            raise SettingError(f"features must be linear to have a projection, and {type(features).__name__} is not")
+        return feature_matrix(features, self.seen, features.count(env.n_observations))
+
+    def value_error(self) -> Measure:
+        values, roots = chain_values(self.target, self.gamma)[self.visited], np.sqrt(self.shares[self.visited])
+        if not np.isfinite(values).all():
+            raise NeverTerminates("the policy never terminates, so at gamma=1 its values are not finite")
+        if not self.settings.features.linear:
+            return functools.partial(self._network_error, torch.from_numpy(values), torch.from_numpy(roots))
+        matrix, goal = scaled_rows(roots, self.matrix[self.visited]), roots * values
+        rows, count = matrix.shape
+        if count < min(FEW, rows) and rows * count <= 4 * AT_ONCE:  # a rotation keeps lengths, and leaves few rows
+            triangle = np.linalg.qr(np.column_stack([dense(matrix), goal]), mode="r")
+            matrix, goal = triangle[:, :-1], triangle[:, -1]
+        return functools.partial(_distance, matrix, goal)
+
+    def projected_error(self) -> Measure:
+        if is_partition(self.matrix):
+            traces = scaled_rows(self.shares, self.matrix)
+            return functools.partial(_distance, *self._equations(traces, sparse.diags_array(self._inverse_shares**0.5)))
+        return functools.partial(_distance, *self._whitened(Span.of(self.matrix, self.shares), 0))
+
+    def fixed_point(self, lam: float) -> np.ndarray:
+        """Of those weights at which the expected update is zero, the ones that updates from zero can reach."""
+        matrix, endless = self.matrix, graphs.closed_loops(self.target) >= 0
+        if self.gamma == 1 and graphs.can_reach(self.target.moves, endless)[self.visited].any():
+            raise NeverTerminates("the policy never terminates, so at gamma=1 TD has no single fixed point")
+        if is_partition(matrix) and (not lam or (self.limit is None and matrix.sum(0).max() == 1)):
+            # The groups form a chain of their own. Where each is one state, λ makes no difference.
+            mean = scaled_rows(self._inverse_shares, scaled_rows(self.shares, matrix).T)
+            moves = sparse.csr_array(self.gamma * mean @ self.target.moves @ matrix)
+            return bellman_solver(moves)(mean @ self.target.reward)
+        span = Span.of(matrix, self.shares)
+        (system, goal), basis = self._whitened(span, lam), span.shortest()
+        if not len(goal):
+            return np.zeros(len(basis))
+        factors, _, solution, _ = lapack.dgesv(system @ basis, goal)
+        if np.abs(factors.diagonal()).min() < SINGULAR:
+            raise SettingError("TD has no single fixed point here: its expected update is singular for these features")
+        return basis @ solution
+
+    @property
+    def _inverse_shares(self) -> np.ndarray:
+        """Of a partition's groups; 0 for one that is never visited."""
+        total = self.shares @ self.matrix
+        return np.divide(1, total, np.zeros_like(total), where=total > np.finfo(float).tiny)
+
+    def _whitened(self, span: Span, lam: float) -> tuple[np.ndarray, np.ndarray]:
+        if sparse.issparse(self.matrix):
+            return self._equations(self._traces(self.matrix, lam), span.basis)
+        # Dense features can be nearly dependent, and multiplying them by each other first would lose all digits.
+        return self._equations(self._traces(self.matrix @ span.basis, lam), sparse.eye_array(span.basis.shape[1]))
+
+    def _equations(self, traces: Array, basis: Array) -> tuple[Array, np.ndarray]:
+        """A and b, where b - A·w is the expected update, along each vector of `basis`."""
+        change = self.matrix - self.gamma * (self.target.moves @ self.matrix)
+        return basis.T @ (traces.T @ change), basis.T @ (traces.T @ self.target.reward)
+
+    def _traces(self, matrix: Array, lam: float) -> Array:
+        """[state, feature]: the expected trace in each state, times the state's share."""
+        if not lam:
+            return scaled_rows(self.shares, matrix)
+        require_room(*matrix.shape, "traces")
+        matrix, onward = dense(matrix), sparse.csr_array(self.gamma * lam * self.target.moves.T)
+        if self.limit is None:
+            return np.apply_along_axis(bellman_solver(onward), 0, scaled_rows(self.shares, matrix))
+        traces, total, steps = np.zeros_like(matrix), np.zeros_like(matrix), 0.0
+        chances = self.acting.start
+        for _ in range(self.limit):
+            traces = onward @ traces + scaled_rows(chances, matrix)
+            total, steps, chances = total + traces, steps + chances.sum(), chances @ self.acting.moves
+            if chances.sum() < NEGLIGIBLE and np.abs(traces).max() <= NEGLIGIBLE * np.abs(total).max():
+                break
+        return total / steps
+
+    def _network_error(self, values: Tensor, roots: Tensor, weights: Tensor) -> Tensor:
+        obs = torch.from_numpy(self.seen[self.visited]).to(weights.device)
+        learners = torch.arange(len(weights), device=weights.device).split(max(AT_ONCE // len(obs), 1))
+        found = (values_at(self.settings.features, weights, some[:, None], obs).cpu() for some in learners)
+        return torch.cat([((part - values) * roots).norm(dim=1) for part in found])
+
+
+def measures(names: Sequence[str], grid: Grid, settings: Settings, caller: str) -> dict[str, Measure]:
+    """The root "ve" or "pbe" of all the learners of `grid`, each under its own settings."""
+    groups, parts = list(grid.groups(np.arange(grid.size), *DECIDING)), []
+    for group in groups:
+        problem = Prediction(grid.pick(settings, int(group[0])), caller)
+        parts.append({name: problem.value_error() if name == "ve" else problem.projected_error() for name in names})
+
+    def measure(name: str, weights: Tensor) -> Tensor:
+        found = torch.empty(len(weights), dtype=weights.dtype)
+        for group, part in zip(groups, parts, strict=True):
+            found[group] = part[name](weights if len(groups) == 1 else weights[group]).to(weights.dtype)
+        return found
+
+    return {name: functools.partial(measure, name) for name in names}
+
+
+@np.errstate(all="ignore")  # some learners may have diverged
+def _distance(matrix: Array, goal: np.ndarray, weights: Tensor) -> Tensor:
+    """|matrix·w - goal| for each learner."""
+    found = []
+    for some in weights.split(max(AT_ONCE // max(matrix.shape), 1)):
+        gap = matrix @ some.cpu().double().numpy().T - goal[:, None]
+        found.append(np.sqrt(np.einsum("il,il->l", gap, gap)))
+    return torch.from_numpy(np.concatenate(found))
