@@ -63,7 +63,7 @@ def test_the_arguments_of_train(given):
     found = given("racetrack sarsa --seeds 7, --steps 1e6 --record length --no-keep-values --dtype float64 --init -1,1")
     expected = {"seeds": (7,), "steps": 10**6, "record": ("length",), "keep_values": False, "dtype": torch.float64}
     assert found | expected | {"init": td.Sweep([-1, 1])} == found
-    assert given("racetrack sarsa --seeds 7")["seeds"] == 7
+    assert [given(f"racetrack sarsa --seeds {text}")["seeds"] for text in ("7", "7..7")] == [7, (7,)]
 
 
 def test_schedules_take_sweeps(given):

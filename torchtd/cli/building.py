@@ -79,14 +79,14 @@ class Builder:
         if how in ("sweep", "choice"):
             values = [self._single(form, value, where) for value in values]
         if how == "sweep":
-            return values[0] if len(values) == 1 else td.Sweep(values)
+            return td.Sweep(values)
         if self.search is None:
             raise SettingError(f"{where} is drawn at random, so it needs a [search] table with a number of trials")
         with naming(where):
             return td.Sweep(self.search.draw(where, how, values, whole=form == "int"), along="trial")
 
     def _single(self, form: str, data: Any, where: str) -> Any:
-        if isinstance(data, list) and form != "any":
+        if isinstance(data, list | tuple) and form != "any":
             return tuple(self._value("tuple" if isinstance(part, list) else "any", part, where) for part in data)
         if form == "real" and isinstance(data, str | dict):
             return self.part("schedule", _schedule(data, where) if isinstance(data, str) else data, where)

@@ -47,7 +47,7 @@ def from_text(form: str, text: str) -> Any:
             data = json.loads(text)
         except ValueError as error:
             raise SettingError(f"{text!r} is not JSON: {error}") from None
-        return {"sweep": [data]} if form in SCALARS and isinstance(data, list) else data
+        return tuple(data) if form in SCALARS and isinstance(data, list) else data  # one value, not a sweep
     if form == "real" and ":" in text:
         return text  # a schedule
     if form == "dict":

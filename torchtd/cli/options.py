@@ -7,9 +7,10 @@ from typing import Any
 import torch
 
 from torchtd.cli.building import Builder
+from torchtd.cli.fields import guessed
 from torchtd.engines import ENGINES
 from torchtd.metrics import METRICS
-from torchtd.settings import check_choice, choice, given_fields, setting
+from torchtd.settings import check_choice, choice, given_fields, is_number, setting
 
 
 def option(default: Any, help: str) -> Any:
@@ -45,8 +46,8 @@ class Fitting(Learning):
 def keywords(kind: type, given: Mapping[str, Any], builder: Builder) -> dict[str, Any]:
     """The keyword arguments for those keys of `given` that are fields of `kind`."""
     values = builder.fields(kind, given, "")
-    if isinstance(given.get("seeds"), str) and "," not in given["seeds"] and len(values["seeds"]) == 1:
-        (values["seeds"],) = values["seeds"]
+    if isinstance(given.get("seeds"), str) and is_number(count := guessed(given["seeds"])):
+        values["seeds"] = count
     for field in given_fields(kind):
         if "choices" in field.metadata and field.name in values:
             check_choice(field.name, values[field.name], field.metadata["choices"])
