@@ -1,6 +1,7 @@
 """Checkpoints, longer budgets, callbacks and slices. An uninterrupted run in one batch is the oracle."""
 
 import dataclasses
+import gc
 import itertools
 import multiprocessing
 import os
@@ -8,6 +9,7 @@ import random
 import signal
 import threading
 import time
+import weakref
 from pathlib import Path
 
 import numpy as np
@@ -205,6 +207,19 @@ def test_a_sweep_larger_than_memory_runs_in_slices(keep, monkeypatch):
     assert not keep or torch.equal(sliced.weights, whole.weights)
     with pytest.raises(td.SettingError, match="callback needs all the learners in memory"):
         td.train(env, rule, seeds=9, steps=500, keep_values=False, callback=print, envs=2)
+
+
+def test_a_slice_is_freed_before_the_next_without_the_garbage_collector(engine, monkeypatch):
+    states, alive = weakref.WeakSet(), []
+    monkeypatch.setattr(planning, "SLICE_BYTES", 1)
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 1)
+    monkeypatch.setattr(Batch, "load", lambda batch, _: alive.append(states.add(batch.learners.state) or len(states)))
+    gc.disable()
+    try:
+        td.train(LONG_WALK, td.TD(lam=0.5), seeds=40, steps=1, engine=engine)
+    finally:
+        gc.enable()
+    assert alive == [1, 1, 1]
 
 
 def test_a_million_racetrack_learners_fit_without_their_weights(monkeypatch):

@@ -47,9 +47,8 @@ class Checkpoints:
         return self
 
     def __exit__(self, kind: type | None, error: BaseException | None, trace: object) -> None:
-        if (
-            error and self._is_new and not any(self._own.glob("part-*"))
-        ):  # nothing is lost, and the folder is free again
+        saved = any(self._own.glob("part-*")) or (self._own / storage.WHOLE).exists()
+        if error and self._is_new and not saved:  # nothing is lost, and the folder is free again
             shutil.rmtree(self._own, ignore_errors=True)
         elif error:
             error.add_note(f"td.resume({str(self._folder)!r}) carries on from the last checkpoint")

@@ -95,9 +95,8 @@ def _device(name: str) -> torch.device:
     if device == CPU or device.index is not None:
         return device
     own = distributed.get_worker().address
-    neighbours = sorted(
-        other for other in distributed.get_client().nthreads() if other.rsplit(":", 1)[0] == own.rsplit(":", 1)[0]
-    )
+    host = own.rpartition(":")[0]
+    neighbours = sorted(other for other in distributed.get_client().nthreads() if other.startswith(f"{host}:"))
     return torch.device(device.type, neighbours.index(own) % torch.accelerator.device_count())
 
 

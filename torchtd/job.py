@@ -1,6 +1,7 @@
 """A checked description of a run."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any, Protocol
 
 import numpy as np
@@ -51,13 +52,15 @@ class Settings(Component):
 class Source(Protocol):
     """What training and fitting do differently."""
 
-    def experience(self, state: State, bound: Settings, learners: np.ndarray, noise: Noise) -> Experience: ...
+    def experience(
+        self, state: State, bound: Settings, learners: np.ndarray, noise: Noise, with_prob: bool
+    ) -> Experience: ...
 
     def episodes(self, learners: np.ndarray) -> np.ndarray | int:
         """The episode budget of each of these learners."""
 
-    def allowed(self, learners: np.ndarray) -> Tensor | None:
-        """The actions that a max may range over, [learner, observation, action]; None is all."""
+    def allowed(self, state: State, bound: Settings, learners: np.ndarray) -> Callable[[Tensor], Tensor] | None:
+        """From observations to the actions that a max may range over, [env, action]; None is all."""
 
     @property
     def may_stick(self) -> bool:

@@ -241,22 +241,20 @@ def text_of(value: Any) -> str:
     return getattr(value, "__name__", None) or str(value)
 
 
-def replace_settings(component: C, replace: Callable[[Path, Setting, bool], Any], path: Path = ()) -> C:
-    """Copy `component`, with `replace(path, value, is_real)` in place of each real number and each sweep in it."""
-
-    def visit(value: Any, path: Path, real: bool) -> Any:
-        if isinstance(value, Component):
-            return replace_settings(value, replace, path)
-        if type(value) is tuple and (real or any(isinstance(part, Sweep) for part in value)):
-            return tuple(visit(part, (*path, place), real) for place, part in enumerate(value))
-        if isinstance(value, Sweep) or is_number(value):
-            real = real or not all(isinstance(number, Integral) for number in values_of(value))
-            if real or isinstance(value, Sweep):
-                return replace(path, value, real)
-        return value
-
-    fields = given_fields(component)
-    return changed(component, {f.name: visit(getattr(component, f.name), (*path, f.name), is_real(f)) for f in fields})
+def replace_settings(
+    value: Any, replace: Callable[[Path, Setting, bool], Any], path: Path = (), real: bool = False
+) -> Any:
+    """Copy a component, with `replace(path, value, is_real)` in place of each real number and each sweep in it."""
+    if isinstance(value, Component):
+        fields = ((field.name, is_real(field)) for field in given_fields(value))
+        return changed(value, {n: replace_settings(getattr(value, n), replace, (*path, n), r) for n, r in fields})
+    if type(value) is tuple and (real or any(isinstance(part, Sweep) for part in value)):
+        return tuple(replace_settings(part, replace, (*path, place), real) for place, part in enumerate(value))
+    if isinstance(value, Sweep) or is_number(value):
+        real = real or not all(isinstance(number, Integral) for number in values_of(value))
+        if real or isinstance(value, Sweep):
+            return replace(path, value, real)
+    return value
 
 
 def changed(component: C, attributes: dict[str, Any]) -> C:

@@ -82,7 +82,9 @@ class Start(Component):
             elif name in grid.dims:
                 axis = grid.dims.index(name)
                 present, place = np.unique(grid.places(axis, np.arange(grid.size)), return_inverse=True)
-                places.append(np.array([self._place(name, grid.axes[axis].values[at]) for at in present])[place])
+                known = {label: at for at, label in enumerate(labels)}
+                wanted = (grid.axes[axis].values[at] for at in present)
+                places.append(np.array([known[w] if w in known else self._place(name, w) for w in wanted])[place])
             else:
                 raise SettingError(
                     f"init has {len(labels)} values of {name}, which this run does not sweep: "

@@ -137,10 +137,18 @@ def _write(result: Result, folder: Path, state: Arrays) -> None:
     write_tensors(tensors | describe.tensors, folder / TENSORS)
     if state:
         write_tensors(state, folder / STATE)
-    for name, data in (CURVES, result.curves), (SUMMARY, summary):
-        data.to_netcdf(buffer := io.BytesIO(), engine="h5netcdf")  # HDF5 crashes the process after a failed write
-        (folder / name).write_bytes(buffer.getbuffer())
+    _write_netcdf(result.curves, folder / CURVES)
+    _write_netcdf(summary, folder / SUMMARY)
     (folder / RUN).write_text(json.dumps(run, indent=1), encoding="utf-8")
+
+
+def _write_netcdf(data: Any, path: Path) -> None:
+    """By way of memory, since HDF5 crashes the process after a failed write. xarray's own lock would ask dask."""
+    from xarray.backends import H5NetCDFStore
+
+    with H5NetCDFStore.open(buffer := io.BytesIO(), mode="w", lock=False) as store:
+        data.dump_to_store(store)
+    path.write_bytes(buffer.getbuffer())
 
 
 @contextlib.contextmanager

@@ -72,9 +72,8 @@ class Trainer:
             return outcome
         variant = Variant(batch.job.settings, batch.job.grid, batch.job.n_actions, batch.weights)
         if variant.has_greedy_return():
-            outcome["greedy"] = torch.from_numpy(
-                variant.greedy_returns(outcome["summary/diverged"].cpu().numpy(), report).T
-            )
+            returns = variant.greedy_returns(outcome["summary/diverged"].cpu().numpy(), report)
+            outcome["greedy"] = torch.from_numpy(returns.T)
         return {name: array for name, array in outcome.items() if name not in batch.weights}
 
     def _recording(self, job: Job) -> tuple[dict[str, Probe], Tensor | None]:
