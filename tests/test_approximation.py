@@ -139,10 +139,12 @@ class TestFixedPoint:
     def test_off_policy_td_finds_it(self, limit):
         task = Dense(0, 0.3)
         given = {"features": td.Matrix(matrices()["tiles"]), "policy": task.policy, "max_episode_steps": limit}
-        rule = td.OffPolicyTD(0.003, lam=0.7, target=task.target)
-        result = td.train(task.env, rule, seeds=32, steps=100_000, record=[], **given)
+        rule = td.OffPolicyTD(0.002, lam=0.7, target=task.target)
+        result = td.train(task.env, rule, seeds=64, steps=200_000, record=[], **given)
         exact = td.linear_fixed_point(task.env, lam=0.7, target=task.target, **given)
-        assert_allclose(result.weights.mean(0), exact.weights, atol=0.015)
+        standard_error = result.weights.std(0) / 8
+        assert standard_error.max() < 0.01
+        assert ((result.weights.mean(0) - exact.weights).abs() < 4 * standard_error).all()
 
     def test_nearly_dependent_features_keep_their_digits(self):
         walk = td.envs.RandomWalk(200, rewards=(-1, 1), jump=20)
@@ -196,6 +198,14 @@ class TestCurves:
         shares = torch.stack([td.stationary(WALK, max_episode_steps=limit) for limit in limits.values])[:, None]
         assert_allclose(result.curves["ve"][..., -1], (shares * (result.values - exact) ** 2).sum(-1) ** 0.5, rtol=1e-5)
         assert set(result.curves) == {"rms", "ve"}
+
+    @pytest.mark.parametrize("features", [td.Aggregate(4), td.Tiles(3, 3), td.Fourier(3)])
+    def test_rms_is_unweighted_and_sparse_errors_have_the_same_bits_alone(self, features):
+        run = {"features": features, "steps": 30, "record": ["rms", "ve"], "dtype": torch.float64, "engine": "tensor"}
+        result, alone = (td.train(WALK, td.TD(), seeds=seeds, **run) for seeds in (20, [17]))
+        exact = (result.values - td.evaluate(WALK).v).square().mean(-1).sqrt()
+        assert_allclose(result.curves["rms"][:, -1], exact, rtol=1e-12)
+        assert not features.sparse or result.curves.sel(seed=[17]).equals(alone.curves)
 
     def test_a_network(self):
         features = td.Network(lambda inputs, outputs: torch.nn.Linear(inputs, outputs), inputs="scaled")

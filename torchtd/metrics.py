@@ -1,5 +1,6 @@
 """Turns `record=` into the curves of a training run."""
 
+import contextlib
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -84,6 +85,9 @@ def _rms(job: Job, required: bool) -> tuple[dict[str, Probe], Tensor | None]:
     in_step = type(job.settings.rule).finish is Rule.finish
     if in_step and isinstance(features, Table) and job.envs == 1 and job.n_features <= DENSE_LIMIT:
         return {}, exact
+    if features.linear and not isinstance(features, Table) and job.device.type == "cpu":
+        with contextlib.suppress(SettingError):  # the features may be too many for one matrix
+            return {"rms": _linear_mean_square(job, exact)}, None
     every = torch.arange(exact.shape[1], device=job.device)
 
     def probe(weights: Tensor) -> Tensor:
@@ -91,6 +95,22 @@ def _rms(job: Job, required: bool) -> tuple[dict[str, Probe], Tensor | None]:
         return mean_square(values, exact)
 
     return {"rms": probe}, None
+
+
+def _linear_mean_square(job: Job, exact: Tensor) -> Probe:
+    """Straight from the weights, which are often far fewer than the states."""
+    from torchtd.exact.measures import Measure, by_group, weighted_error
+    from torchtd.exact.prediction import DECIDING
+    from torchtd.exact.spans import feature_matrix
+
+    def of(first: int) -> Measure:
+        states = exact.shape[1]
+        matrix = feature_matrix(job.grid.pick(job.settings, first).features, np.arange(states), job.n_features)
+        error = weighted_error(matrix, exact[first].double().numpy(), np.full(states, 1 / states))
+        return lambda weights: error(weights).square()
+
+    groups = list(job.grid.groups(np.arange(job.grid.size), *DECIDING))
+    return by_group(groups, [of(int(group[0])) for group in groups])
 
 
 def _exact_values(job: Job) -> Tensor:

@@ -93,8 +93,7 @@ def _error(name: str, caller: str, weights: Any, task: tuple[Any, ...], settings
     count = problem.settings.features.count(problem.settings.env.n_observations)
     if weights.shape[-1:] != (count,):
         raise SettingError(f"weights must have shape [..., {count}] for these features, got {list(weights.shape)}")
-    measure = problem.value_error() if name == "ve" else problem.projected_error()
-    return measure(weights.reshape(-1, count).cpu().double()).view(weights.shape[:-1])
+    return problem.measure(name)(weights.reshape(-1, count).cpu().double()).view(weights.shape[:-1])
 
 
 def _of_result(name: str, caller: str, result: Result) -> "xarray.DataArray":

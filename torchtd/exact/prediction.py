@@ -1,7 +1,7 @@
 """One problem of prediction with features: its errors and its TD fixed point. Sutton & Barto (2018), 9.4 and 11.4."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 import torch
@@ -14,6 +14,7 @@ from torchtd.errors import NeverTerminates, SettingError
 from torchtd.exact import graphs
 from torchtd.exact.chains import chain_values
 from torchtd.exact.linear import bellman_solver
+from torchtd.exact.measures import Measure, by_group, distance, weighted_error
 from torchtd.exact.model import Model
 from torchtd.exact.shares import long_run_shares
 from torchtd.exact.spans import Array, Span, dense, feature_matrix, is_partition, require_room, scaled_rows
@@ -24,8 +25,6 @@ from torchtd.policies import Policy, table_by_state
 from torchtd.predicting import AT_ONCE, values_at
 from torchtd.sweep import Grid
 
-Measure = Callable[[Tensor], Tensor]  # from weights [learner, weight] to a number for each, in float64 on the CPU
-FEW = 512  # features, up to which the value error is reduced to a square matrix
 SINGULAR = 1e-12
 DECIDING = ("env",), ("policy",), ("features",), ("max_episode_steps",), ("rule", "gamma"), ("rule", "target")
 
@@ -59,24 +58,22 @@ class Prediction:
             raise SettingError(f"features must be linear to have a projection, and {type(features).__name__} is not")
         return feature_matrix(features, self.seen, features.count(env.n_observations))
 
-    def value_error(self) -> Measure:
-        values, roots = chain_values(self.target, self.gamma)[self.visited], np.sqrt(self.shares[self.visited])
+    def measure(self, name: str) -> Measure:
+        return {"ve": self._value_error, "pbe": self._projected_error}[name]()
+
+    def _value_error(self) -> Measure:
+        values, shares = chain_values(self.target, self.gamma)[self.visited], self.shares[self.visited]
         if not np.isfinite(values).all():
             raise NeverTerminates("the policy never terminates, so at gamma=1 its values are not finite")
-        if not self.settings.features.linear:
-            return functools.partial(self._network_error, torch.from_numpy(values), torch.from_numpy(roots))
-        matrix, goal = scaled_rows(roots, self.matrix[self.visited]), roots * values
-        rows, count = matrix.shape
-        if count < min(FEW, rows) and rows * count <= 4 * AT_ONCE:  # a rotation keeps lengths, and leaves few rows
-            triangle = np.linalg.qr(np.column_stack([dense(matrix), goal]), mode="r")
-            matrix, goal = triangle[:, :-1], triangle[:, -1]
-        return functools.partial(_distance, matrix, goal)
+        if self.settings.features.linear:
+            return weighted_error(self.matrix[self.visited], values, shares)
+        return functools.partial(self._network_error, torch.from_numpy(values), torch.from_numpy(shares).sqrt())
 
-    def projected_error(self) -> Measure:
+    def _projected_error(self) -> Measure:
         if is_partition(self.matrix):
             traces = scaled_rows(self.shares, self.matrix)
-            return functools.partial(_distance, *self._equations(traces, sparse.diags_array(self._inverse_shares**0.5)))
-        return functools.partial(_distance, *self._whitened(Span.of(self.matrix, self.shares), 0))
+            return distance(*self._equations(traces, sparse.diags_array(self._inverse_shares**0.5)))
+        return distance(*self._whitened(Span.of(self.matrix, self.shares), 0))
 
     def fixed_point(self, lam: float) -> np.ndarray:
         """Of those weights at which the expected update is zero, the ones that updates from zero can reach."""
@@ -118,7 +115,7 @@ class Prediction:
         """[state, feature]: the expected trace in each state, times the state's share."""
         if not lam:
             return scaled_rows(self.shares, matrix)
-        require_room(*matrix.shape, "traces")
+        require_room(len(self.shares), matrix.shape[1], "traces")
         matrix, onward = dense(matrix), sparse.csr_array(self.gamma * lam * self.target.moves.T)
         if self.limit is None:
             return np.apply_along_axis(bellman_solver(onward), 0, scaled_rows(self.shares, matrix))
@@ -140,25 +137,10 @@ class Prediction:
 
 def measures(names: Sequence[str], grid: Grid, settings: Settings, caller: str) -> dict[str, Measure]:
     """The root "ve" or "pbe" of all the learners of `grid`, each under its own settings."""
-    groups, parts = list(grid.groups(np.arange(grid.size), *DECIDING)), []
+    groups = list(grid.groups(np.arange(grid.size), *DECIDING))
+    found: dict[str, list[Measure]] = {name: [] for name in names}
     for group in groups:
         problem = Prediction(grid.pick(settings, int(group[0])), caller)
-        parts.append({name: problem.value_error() if name == "ve" else problem.projected_error() for name in names})
-
-    def measure(name: str, weights: Tensor) -> Tensor:
-        found = torch.empty(len(weights), dtype=weights.dtype)
-        for group, part in zip(groups, parts, strict=True):
-            found[group] = part[name](weights if len(groups) == 1 else weights[group]).to(weights.dtype)
-        return found
-
-    return {name: functools.partial(measure, name) for name in names}
-
-
-@np.errstate(all="ignore")  # some learners may have diverged
-def _distance(matrix: Array, goal: np.ndarray, weights: Tensor) -> Tensor:
-    """|matrix·w - goal| for each learner."""
-    found = []
-    for some in weights.split(max(AT_ONCE // max(matrix.shape), 1)):
-        gap = matrix @ some.cpu().double().numpy().T - goal[:, None]
-        found.append(np.sqrt(np.einsum("il,il->l", gap, gap)))
-    return torch.from_numpy(np.concatenate(found))
+        for name in names:
+            found[name].append(problem.measure(name))
+    return {name: by_group(groups, found[name]) for name in names}

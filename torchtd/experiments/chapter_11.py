@@ -14,17 +14,18 @@ from torchtd.plot.files import picture
 from torchtd.plot.style import PALETTE
 
 BAIRD = td.envs.Baird()
+TARGET = td.Fixed(BAIRD.target)
 # Environments that share weights apply their mean update, so very many of them make the book's expected update.
 PANELS = {"one run": 1, "expected": 16_384}
 
 
 def figure_11_2(folder: Path, progress: bool | None) -> dict[str, pd.DataFrame]:
-    rule, published = td.OffPolicyTD(0.01, target=BAIRD.target), {"w1..w6": 114.0, "w7": 7.0, "w8": 335.0}
+    rule, published = td.OffPolicyTD(0.01, target=TARGET), {"w1..w6": 114.0, "w7": 7.0, "w8": 335.0}
     return _figure(folder / "figure-11.2.png", "Figure 11.2: semi-gradient TD", rule, [], published, progress)
 
 
 def figure_11_5(folder: Path, progress: bool | None) -> dict[str, pd.DataFrame]:
-    rule = td.TDC(0.005, beta=0.05, target=BAIRD.target)
+    rule = td.TDC(0.005, beta=0.05, target=TARGET)
     published = {"w1..w6": 2.15, "w7": 6.65, "w8": -2.34, "root VE": 1.94, "root PBE": 0.0}
     return _figure(folder / "figure-11.5.png", "Figure 11.5: TDC", rule, ["ve", "pbe"], published, progress)
 

@@ -3,7 +3,9 @@
 A model read the published values off the figures, but for the two that figure 9.1 prints on its axis.
 """
 
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -14,7 +16,7 @@ from torchtd.plot.files import picture
 
 WALK = td.envs.RandomWalk(1000, rewards=(-1, 1), jump=100)
 STATES = np.arange(1, 1001)  # as the book numbers them
-GROUPS = td.Aggregate(10)
+GROUPS = td.Aggregate(groups=10)
 # n: the least error, and the α that gives it
 PUBLISHED_9_2 = {1: (0.353, 0.82), 2: (0.304, 0.61), 4: (0.289, 0.4), 8: (0.3, 0.24)}
 PUBLISHED_9_2 |= {16: (0.336, 0.14), 32: (0.386, 0.085), 64: (0.438, 0.05)}
@@ -40,7 +42,9 @@ def figure_9_1(folder: Path, progress: bool | None) -> dict[str, pd.DataFrame]:
 def figure_9_2(folder: Path, progress: bool | None) -> dict[str, pd.DataFrame]:
     alphas = np.union1d(np.arange(20) / 200, np.arange(5, 51) / 50)
     rule = td.NStepTD(alpha=td.Sweep(alphas), n=td.Sweep(2 ** np.arange(10)))
-    result = td.train(WALK, rule, features=td.Aggregate(20), seeds=100, episodes=10, record="rms", progress=progress)
+    result = td.train(
+        WALK, rule, features=td.Aggregate(groups=20), seeds=100, episodes=10, record="rms", progress=progress
+    )
     scores = td.analysis.score(result, over="mean")
     with picture(folder / "figure-9.2.png", 12, 4.5) as figure:
         left, right = figure.subplots(1, 2)
@@ -54,13 +58,14 @@ def figure_9_2(folder: Path, progress: bool | None) -> dict[str, pd.DataFrame]:
 
 
 def figure_9_5(folder: Path, progress: bool | None) -> dict[str, pd.DataFrame]:
-    orders = td.Sweep([5, 10, 20])
-    bases = {"polynomial": (td.Polynomial(orders), 1e-4, 0.13), "Fourier": (td.Fourier(orders), 5e-5, 0.06)}
+    orders: Any = td.Sweep([5, 10, 20])
+    bases = {"polynomial": (td.Polynomial(order=orders), 1e-4, 0.13), "Fourier": (td.Fourier(order=orders), 5e-5, 0.06)}
     return _compare(folder / "figure-9.5.png", "Figure 9.5: polynomial and Fourier bases", bases, progress)
 
 
 def figure_9_10(folder: Path, progress: bool | None) -> dict[str, pd.DataFrame]:
-    codings = {"one tiling": (td.Tiles(1, 5), 1e-4, 0.117), "50 tilings": (td.Tiles(50, 5), 1e-4 / 50, 0.075)}
+    one, fifty = td.Tiles(tilings=1, tiles=5), td.Tiles(tilings=50, tiles=5)
+    codings = {"one tiling": (one, 1e-4, 0.117), "50 tilings": (fifty, 1e-4 / 50, 0.075)}
     return _compare(folder / "figure-9.10.png", "Figure 9.10: tiles that are 200 states wide", codings, progress)
 
 
@@ -78,7 +83,7 @@ def _staircase(ax: Axes, rule: td.Rule, lam: float, published: float, progress: 
 
 
 def _compare(
-    path: Path, title: str, kinds: dict[str, tuple[td.Features, float, float]], progress: bool | None
+    path: Path, title: str, kinds: Mapping[str, tuple[td.Features, float, float]], progress: bool | None
 ) -> dict[str, pd.DataFrame]:
     """Gradient Monte Carlo with each kind of features. Each comes with its α and its published final error."""
     tables = []
