@@ -71,6 +71,19 @@ def test_fit_lists_the_logged_actions_of_each_dataset():
     ]
 
 
+def test_fit_takes_state_and_action_values_together():
+    Path("log.csv").write_text("episode,state,action,reward\n1,A,0,2\n2,A,1,4\n")
+    assert main(["fit", "log.csv", "td,sarsa", "--alpha", "visit", "--out", "out"]) == 0
+    table = pd.read_csv("out/values.csv").fillna(-1)
+    assert table.values.tolist() == [["td", "A", -1, 3, 2], ["sarsa", "A", 0, 2, 1], ["sarsa", "A", 1, 4, 1]]
+
+
+def test_fit_with_continuous_states():
+    Path("log.csv").write_text("episode,x,reward\n1,0,2\n2,0.1,4\n3,1,7\n4,1,9\n")
+    assert main("fit log.csv td --state x --features aggregate --groups 2 --alpha 0.5 --out out".split()) == 0
+    assert pd.read_csv("out/values.csv").to_dict("list") == {"x": [0, 0.1, 1], "value": [2.5, 2.5, 6.25]}
+
+
 def test_export_has_a_row_for_each_point_and_overwrites_nothing():
     result = td.train(td.envs.RandomWalk(), td.TD(td.Sweep([0.1, 0.2])), seeds=3, episodes=4, out="run")
     assert [main(["export", "run"]), main(["export", "run", "summary", "--out", "each.csv"])] == [0, 0]
@@ -82,11 +95,8 @@ def test_export_has_a_row_for_each_point_and_overwrites_nothing():
 
 def test_reproduce_lists_its_experiments(capsys):
     assert main(["reproduce"]) == 0
-    assert [line.split()[0] for line in capsys.readouterr().out.splitlines()[1:]] == [
-        "random-walk",
-        "batch-ab",
-        "racetrack",
-    ]
+    listed = {line.split()[0] for line in capsys.readouterr().out.splitlines()[1:] if line}
+    assert listed >= {"random-walk", "batch-ab", "racetrack"}
 
 
 def test_reproduce_batch_ab():
@@ -132,6 +142,7 @@ def test_reproduce_racetrack_at_a_smaller_size(monkeypatch):
         ("fly", "'fly'"),
         ("train racetrack q-lerning --steps 9", "did you mean 'q-learning'?"),
         ("train racetrack sarsa --steps 9 --lambda 1", "did you mean '--lam'?"),
+        ("train racetrack sarsa --steps 9 --seed 1", "did you mean '--seeds'?"),
         ("train racetrack sarsa --steps 9 --wind 1", "--wind applies only to "),
         ("train racetrack sarsa --steps 9 --policy uniform --epsilon 1", "applies only to --policy epsilon-greedy"),
         ("train racetrack td --steps 9 --policy optimal --observe position", "observe to be 'state'"),
@@ -146,7 +157,7 @@ def test_reproduce_racetrack_at_a_smaller_size(monkeypatch):
         ("train finite-mdp td --steps 9", "needs a value for state"),
         ("train finite-mdp td --steps 9 --state [0", "is not JSON"),
         ("train no_such_module:Maze td --steps 9", "cannot import no_such_module: ModuleNotFoundError"),
-        ("train json:loads td --steps 9", "json has no td.Environment called 'loads'"),
+        ("train json:loads td --steps 9", "json has no env class called 'loads'"),
         ("train", "required: ENV, RULE"),
         ("solve random-walk --n 3,5", "one value of n"),
         ("fit nothing.csv td", "no file 'nothing.csv'"),

@@ -76,6 +76,17 @@ def test_a_path_starts_from_the_files_folder():
     assert run.settings["env"].grid.tolist() == [[1, 1, 3], [2, 1, 1]]
 
 
+def test_a_list_is_an_array_where_a_field_holds_one():
+    env = "{name = 'finite-mdp', state = [0, 0], next_state = 0, reward = [1, 3], probability = [0.5, 0.5], "
+    (run,) = runs(f"steps = 1\nrule = 'td'\nenv = {env} terminated = [true, true]}}").values()
+    assert td.evaluate(run["env"]).start_value == 2
+
+
+def test_a_count_is_drawn_whole():
+    (run,) = runs(WALK + "rule = {name = 'n-step-td', n = {log_uniform = [1, 4]}}\nsearch = {trials = 99}").values()
+    assert set(run["rule"].n.values) == {1, 2, 3, 4}
+
+
 def test_a_search_is_one_axis_and_keeps_its_draws_as_it_grows():
     text = TD + "alpha = {log-uniform = [0.01, 1]}\n{more}\n[search]\nseed = 3\ntrials = "
     (few,) = runs(text.replace("{more}", "") + "4").values()

@@ -71,6 +71,16 @@ def test_schedules_take_sweeps(given):
     assert found["rule"].alpha == td.InverseDecay(td.Sweep([1, 0.5]), episodes=td.Sweep([10, 20]))
 
 
+def test_features_targets_and_step_sizes_by_visit(given):
+    found = given(
+        "mountain-car expected-sarsa --features tiles --tilings 4,8 --target-epsilon 0 --alpha visit:power=0.7"
+    )
+    assert found["features"] == td.Tiles(tilings=td.Sweep([4, 8]))
+    assert found["rule"] == td.ExpectedSarsa(td.VisitDecay(power=0.7), target=td.EpsilonGreedy(0))
+    found = given("cliff-walking retrace --target softmax --target-temperature 2 --policy softmax --temperature 3")
+    assert (found["rule"].target, found["policy"]) == (td.Softmax(2), td.Softmax(3))
+
+
 def test_fields_of_one_name(given, capsys):
     found = given("cliff-walking sarsa --gamma 0.5 --env-gamma 0.9 --max-episode-steps 7")
     assert (found["rule"].gamma, found["env"].gamma, found["max_episode_steps"]) == (0.5, 0.9, 7)

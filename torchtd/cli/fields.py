@@ -6,7 +6,7 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from torchtd.cli.names import ROLES
+from torchtd.cli.names import ROLES, built_in
 from torchtd.cli.parsing import number
 from torchtd.errors import SettingError
 from torchtd.settings import is_real
@@ -23,15 +23,17 @@ def form_of(field: dataclasses.Field[Any]) -> str:
     annotation = getattr(field.type, "__name__", "") if isinstance(field.type, type) else str(field.type)
     words = set(re.findall(r"\w+", annotation)) | {kind.__name__ for kind in type(field.default).__mro__}
     for role, (_, base) in ROLES.items():
-        if base in words and role != "schedule":
+        if base.__name__ in words and role != "schedule":
             return role
     outer = set(re.findall(r"\w+", re.sub(r"\[.*\]", "", annotation))) | {type(field.default).__name__}
+    if field.type is Any and "limits" not in field.metadata and not isinstance(field.default, str):
+        return "any"  # such as a column that one number may stand for
     forms = {
         "dict": outer & {"dict", "Mapping"},
         "tuple": isinstance(field.default, tuple),
         "bool": "bool" in outer,
         "text": outer & {"str", "Path", "PathLike"},
-        "real": "float" in outer or "limits" in field.metadata,
+        "real": "float" in outer or ("limits" in field.metadata and "int" not in outer),
         "int": "int" in outer,
     }
     found = next((form for form, holds in forms.items() if holds), None)
@@ -82,7 +84,8 @@ def _values(form: str, text: str) -> Sequence[Any]:
             raise SettingError(f"the range {text} must hold from 1 to {MAX_RANGE:,} numbers")
         return values
     value = text if form == "word" else guessed(text)
-    if form in ("int", "real") and isinstance(value, str | bool):
+    is_schedule = form == "real" and text in built_in("schedule")
+    if form in ("int", "real") and isinstance(value, str | bool) and not is_schedule:
         raise SettingError(f"{text!r} is not a number")
     return [value]
 

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-import numpy as np
 import pandas as pd
+import torch
 
 import torchtd as td
 from torchtd.cli.building import Builder
@@ -13,6 +13,7 @@ from torchtd.cli.flags import add_fields, add_role, read_with_parts
 from torchtd.cli.options import Fitting, keywords
 from torchtd.cli.output import add_output, add_quiet, folder_for, folder_name, show, write_csv
 from torchtd.cli.parsing import Parser
+from torchtd.logged import Logged
 
 DESCRIPTION = """Learn values from logged episodes.
 
@@ -50,17 +51,21 @@ def _values(result: td.Result, episodes: td.Episodes, coordinates: list[str]) ->
     if episodes.states is None:
         points = episodes.state[:: -(-len(episodes.state) // MAX_POINTS)]
         states = pd.DataFrame(points, columns=coordinates).drop_duplicates()
-        values = result.predict(states.to_numpy(copy=True))
+        obs = torch.tensor(states.to_numpy())
     else:
-        states, values = pd.DataFrame({"state": episodes.states}), result.values
-    learners = (
-        result.summary["diverged"].to_dataframe().reset_index().drop(columns=["seed", "diverged"], errors="ignore")
-    )
-    table = learners.merge(states, how="cross", suffixes=("", "_state"))
-    if result.actions:
-        table = table.merge(pd.DataFrame({"action": result.actions}), how="cross")
-    table["value"] = values.cpu().numpy().ravel()
-    if episodes.states is None or result.visits is None:
-        return table
-    table["visits"] = np.resize(result.visits.numpy().ravel(), len(table))
-    return table[table["visits"] > 0]  # the log says nothing of the others
+        states, obs = pd.DataFrame({"state": episodes.states}), torch.arange(len(episodes.states))
+    learners = result.summary.to_dataframe(result.dims).reset_index()
+    learners = learners.drop(columns=["seed", *result.summary], errors="ignore")
+    tables = []
+    for variant in result.variants:  # one rule may learn state values, and another action values
+        table = learners.iloc[variant.grid.numbers].merge(states, how="cross", suffixes=("", "_state"))
+        if variant.n_actions:
+            table = table.merge(pd.DataFrame({"action": episodes.actions}, dtype=object), how="cross")
+        table.insert(table.shape[1], "value", variant.predict(obs).cpu().numpy().ravel(), allow_duplicates=True)
+        if episodes.states is not None:
+            visits = Logged(episodes, variant.settings.rule, torch.float32, torch.device("cpu")).visits
+            assert visits is not None
+            table["visits"] = visits[variant.grid.numbers % len(visits)].numpy().ravel()
+            table = table[table["visits"] > 0]  # the log says nothing of the others
+        tables.append(table)
+    return pd.concat(tables)[max(tables, key=lambda table: table.shape[1]).columns]

@@ -80,7 +80,7 @@ def _fields_under(
             yield f"{path[-1]} {name}", key, field
             if form in ROLES and len(key) < 4:
                 given = words.get(flag_of(key)[2:], words.get(flag_of(key[1:])[2:]))
-                yield from _fields_under(key, form, given, words)
+                yield from _fields_under(key, form, given or DEFAULT_NAMES.get(form), words)
 
 
 def _flags_of_others(roles: Sequence[str]) -> dict[str, str]:

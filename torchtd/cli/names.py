@@ -13,18 +13,20 @@ from types import ModuleType
 from typing import Any
 
 import torchtd as td
+from torchtd import envs, features, policies, rules, schedules
 from torchtd.cli.parsing import suggestion
 from torchtd.errors import SettingError
-from torchtd.settings import given_fields
+from torchtd.settings import Varying, given_fields
 
-ROLES = {
-    "env": ("envs", "Environment"),
-    "rule": ("rules", "Rule"),
-    "policy": ("policies", "Policy"),
-    "features": ("features", "Features"),
-    "schedule": ("schedules", "Schedule"),
+ROLES: dict[str, tuple[ModuleType, type]] = {
+    "env": (envs, td.Environment),
+    "rule": (rules, td.Rule),
+    "policy": (policies, td.Policy),
+    "features": (features, td.Features),
+    "schedule": (schedules, Varying),
 }
 PARTS = ("env", "rule", "policy", "features")
+BASES = ("Environment", "Rule", "Policy", "Features", "Schedule")  # how the names of base classes end
 GYM = "gym:"
 
 
@@ -65,12 +67,12 @@ class Gym:
 
 @functools.cache
 def built_in(role: str) -> dict[str, type]:
-    module, base = importlib.import_module(f"torchtd.{ROLES[role][0]}"), getattr(td, ROLES[role][1])
+    module, base = ROLES[role]
     exported = {name: getattr(module, name, None) for name in vars(module).get("__all__") or dir(td)}
     kinds = {
         kebab(name.removesuffix("Decay")): kind
         for name, kind in exported.items()
-        if isinstance(kind, type) and issubclass(kind, base) and not name.endswith(base.__name__)  # as TraceRule does
+        if isinstance(kind, type) and issubclass(kind, base) and not name.endswith(BASES)
         if not any("Callable" in str(field.type) and is_required(field) for field in given_fields(kind))
     }
     return dict(sorted((kinds | ({"optimal": Optimal} if role == "policy" else {})).items()))
@@ -117,8 +119,8 @@ def _imported(source: str) -> ModuleType:
 
 def _users_own(role: str, name: str, imports: Imports) -> type:
     source, _, attribute = name.rpartition(":")
-    module, base = imports.module(source), getattr(td, ROLES[role][1])
+    module, base = imports.module(source), ROLES[role][1]
     fitting = {key: kind for key, kind in vars(module).items() if isinstance(kind, type) and issubclass(kind, base)}
     if attribute not in fitting:
-        raise SettingError(f"{source} has no td.{base.__name__} called {attribute!r}; {suggestion(attribute, fitting)}")
+        raise SettingError(f"{source} has no {role} class called {attribute!r}; {suggestion(attribute, fitting)}")
     return fitting[attribute]

@@ -37,7 +37,11 @@ class Parser(argparse.ArgumentParser):
         flags = [word.partition("=")[0] for word in joined if re.match(r"--\w", word)]
         for flag in (flag for flag in flags if not self.has(flag) and not {"-h", "--help"} & set(joined)):
             guess = suggestion(flag, self._option_string_actions, listing=False)
-            self.error(f"{flag} {self.hints.get(flag, f'is not a flag; {guess}'.removesuffix('; '))}")
+            plural = self.has(f"{flag}s")  # --seed is far more often meant as --seeds than as a field
+            hint = (
+                f"is not a flag; {guess}".removesuffix("; ") if plural or flag not in self.hints else self.hints[flag]
+            )
+            self.error(f"{flag} {hint}")
         return {name: value for name, value in vars(self.parse_args(joined)).items() if value is not None}
 
     def peek(self, argv: Sequence[str]) -> dict[str, str]:
