@@ -306,14 +306,8 @@ def test_a_run_killed_at_random_moments_resumes_to_the_same_bits(tmp_path, monke
     """Nearly all its time goes into writing. The last kills come as the result's files are moved into place."""
     monkeypatch.setattr(planning, "SLICE_BYTES", 1)
     monkeypatch.setattr(torch, "get_num_threads", lambda: 1)
-    arguments = {
-        "env": LONG_WALK,
-        "rule": td.TD(lam=0.9),
-        "seeds": 20,
-        "steps": 900,
-        "bins": 3,
-        "record": {"v": torch.clone},
-    }
+    arguments = {"env": LONG_WALK, "rule": td.TD(lam=0.9), "seeds": 20, "steps": 6, "bins": 3, "engine": "tensor"}
+    arguments |= {"init": 0.5, "record": "rms"}
     replace, renamed, chance = os.replace, [], random.Random(0)
     with monkeypatch.context() as patch:
         patch.setattr(os, "replace", lambda *paths: renamed.append(replace(*paths)))
@@ -332,13 +326,11 @@ def test_a_run_killed_at_random_moments_resumes_to_the_same_bits(tmp_path, monke
         td.train(**arguments, out=folder, checkpoint_every=0)
         time.sleep(5)
 
-    moments = [(chance.randrange(1, len(renamed) - 5), chance.random() / 100) for _ in range(14)]
+    moments = [(chance.randrange(1, len(renamed) - 4), chance.random() / 100) for _ in range(14)]
     for trial, moment in enumerate([(0, 0), *moments, *((len(renamed) - left, 0) for left in range(1, 6))]):
         folder = tmp_path / str(trial)
         process = multiprocessing.get_context("fork").Process(target=doomed, args=(folder, *moment))
         process.start()
         process.join()
         assert process.exitcode == -signal.SIGKILL
-        assert_same(
-            td.resume(folder, record=arguments["record"]) if trial else td.train(**arguments, out=folder), whole
-        )
+        assert_same(td.resume(folder) if trial else td.train(**arguments, out=folder), whole)

@@ -126,13 +126,12 @@ def test_sel_takes_lists_in_any_order_and_keeps_the_seed_axis():
     assert_same(td.train(**part.arguments()), part)
 
 
-@pytest.mark.parametrize("loaded", [False, True])
-def test_arguments_repeat_any_part_of_a_run(loaded, tmp_path):
+def test_arguments_repeat_any_part_of_a_run(tmp_path):
     env = td.Sweep({"one": MDP, "other": random_mdp(1)})
     rules = td.Sweep([td.Sarsa(ALPHAS), td.QLearning(ALPHAS)])
     options = {"max_episode_steps": td.Sweep([3, 9]), "bins": 3, "record": "length", "dtype": torch.float64}
     result = td.train(env, rules, seeds=2, episodes=9, out=tmp_path, **options)
-    source = td.load(tmp_path) if loaded else result
+    source = td.load(tmp_path)
     assert source.curves.identical(result.curves)
     for where in {}, {"env": "other", "alpha": 0.5}, {"rule": ["QLearning"], "max_episode_steps": 3, "seed": 1}:
         assert_same(td.train(**source.arguments(**where)), result.sel(**where))

@@ -69,7 +69,8 @@ def run_shards(
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Sending large graph")
             for part in itertools.islice(waiting, max(places, 0)):
-                shard = functools.partial(_run_shard, Shard(name, part, plan.options.device, origin(part)))
+                rows = {key: array.to(CPU, copy=True) for key, array in origin(part).items()}  # a view sends its base
+                shard = functools.partial(_run_shard, Shard(name, part, plan.options.device, rows))
                 running[client.submit(shard, recipe(part.variant), key=f"{name}-{'-'.join(map(str, part))}")] = part
         return bool(running)
 

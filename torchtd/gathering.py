@@ -124,21 +124,18 @@ def over_variants(settings: Settings, grid: Grid, run: Callable[[Settings, Grid]
         return run(settings, grid)
     places = [dict(zip(axes, map(int, at), strict=True)) for at in np.ndindex(*(grid.shape[axis] for axis in axes))]
     pieces = [(grid.narrow(settings, place), *grid.select(place)) for place in places]
+    results = [(run(narrowed, piece), numbers) for narrowed, piece, numbers in pieces]
     arrays: Arrays = {}
-    variants, engines = [], set()
-    for narrowed, piece, numbers in pieces:
-        result = run(narrowed, piece)
-        variants.append(dataclasses.replace(result.variants[0], grid=grid.part(numbers)))
-        engines.add(result.engine)
+    for result, numbers in results:
         for kind, columns in ("curves", result.curve_arrays), ("summary", result.summary_arrays):
             for name, column in columns.items():
                 _place(arrays, f"{kind}/{name}", grid.size, numbers, torch.from_numpy(column), CPU)
     return dataclasses.replace(
-        result,
+        max((result for result, _ in results), key=lambda result: result.n_actions),  # for its visits and labels
         settings=settings,
         grid=grid,
-        variants=variants,
-        engine=" and ".join(sorted(engines)),
+        variants=[dataclasses.replace(result.variants[0], grid=grid.part(numbers)) for result, numbers in results],
+        engine=" and ".join(sorted({result.engine for result, _ in results})),
         curve_arrays={name: curve.numpy() for name, curve in under("curves/", arrays).items()},
         summary_arrays={name: column.numpy() for name, column in under("summary/", arrays).items()},
     )

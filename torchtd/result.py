@@ -65,10 +65,6 @@ class Result:
         return max(variant.n_actions for variant in self.variants)
 
     @property
-    def has_weights(self) -> bool:
-        return bool(self.variants[0].arrays)
-
-    @property
     def stored_weights(self) -> Tensor | None:
         """The weights, if they were kept and all have one shape."""
         shapes = {variant.weights.shape[1:] for variant in self.variants if variant.arrays}
