@@ -5,11 +5,12 @@ from collections.abc import Callable
 import numpy as np
 from scipy import sparse
 
-from torchtd.exact.graphs import layers_without_loops
+from torchtd.exact.graphs import distances, layers_without_loops
 from torchtd.exact.model import Model, Task
 from torchtd.exact.visits import Step, by_projecting, by_stepping
 
 STATES_AT_ONCE = 2**20
+FEW_STATES, FEW_LEARNERS = 20_000, 8
 FEW_MOVES = 2_000  # in a learner's chain; such learners are stepped together
 
 # (learners, states) -> whether each action is a best one. The two broadcast, and the actions are a last axis.
@@ -68,6 +69,12 @@ def _forward(model: Model, best: Greedy, learners: np.ndarray, horizon: int) -> 
 def _reachable(model: Model, best: Greedy, learners: np.ndarray, horizon: int) -> tuple[np.ndarray, Model]:
     """The nodes, learner * states + state, that can be reached in time, in order; and the chain over them."""
     states, known = model.states, np.tile(model.start > 0, len(learners))
+    if (
+        len(known) <= FEW_STATES and len(learners) <= FEW_LEARNERS
+    ):  # one search of them all is faster than a layer at a time
+        chosen = best(learners[:, None], np.arange(states))
+        chains = sparse.block_diag([model.under(one.astype(np.float64)).moves.T for one in chosen], format="csr")
+        known = distances(chains, known) < horizon
     frontier = np.flatnonzero(known)
     found: list[tuple[np.ndarray, sparse.csr_array]] = []
     while len(frontier) and len(found) < horizon:

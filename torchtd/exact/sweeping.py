@@ -10,6 +10,7 @@ from torchtd.exact.model import Model
 WORTHWHILE = 1_000  # states; fewer are solved faster by factoring
 LAYER = 20  # the fewest states in an average layer for which array operations pay
 PATIENCE = 20  # sweeps in which the largest change must fall to a quarter
+MOST_SWEEPS = 2_000
 ROUNDING = 1e-15
 
 
@@ -36,7 +37,7 @@ class Sweeper:
         """The best values under this reward for each pair, and whether they settled to rounding."""
         values, rewards = np.full(self._states, first), [reward[rows] for _, rows, _ in self._layers]
         change = math.inf
-        while True:
+        for _ in range(MOST_SWEEPS // PATIENCE):
             for sweep in range(PATIENCE):
                 before = values.copy()
                 for (states, _, moves), gain in zip(self._layers, rewards, strict=True):
@@ -45,5 +46,8 @@ class Sweeper:
                 if sweep % 4 == 3 and (np.abs(values - before) <= ROUNDING * np.abs(values)).all():
                     return values, True
             change, earlier = np.abs(values - before).max(), change
-            if not change < earlier / 4:
-                return values, bool(change <= 10 * ROUNDING * np.abs(values).max())
+            close = bool(change <= 10 * ROUNDING * np.abs(values).max())
+            # Rewards of one sign never cancel, so there the small values will settle too.
+            if not change < earlier / 4 and not (close and reward.min() * reward.max() >= 0):
+                break
+        return values, close
