@@ -191,6 +191,12 @@ def test_every_generated_cell_leads_up_or_right_to_the_finish(size):
     assert grids.max() == 3
 
 
+@pytest.mark.parametrize("swept", [{"layout": td.Sweep([1, 2])}, {"crash": td.Sweep(["stop", "restart"])}])
+def test_several_tracks_have_no_one_list_of_states(swept):
+    with pytest.raises(td.SettingError, match=next(iter(swept))):
+        len(Racetrack("random", **swept).states)
+
+
 @pytest.mark.parametrize("name", ["bend", "hairpin", "slalom", "shortcut"])
 def test_the_built_in_tracks_can_be_finished(name):
     assert -20 < td.solve(Racetrack(name)).start_value < -5

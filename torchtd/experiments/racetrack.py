@@ -43,6 +43,7 @@ def notebook(folder: Path, optimum: float, progress: bool | None) -> pd.DataFram
         figure.suptitle("Example episodes over training (ε-greedy; × is a crash)")
     with picture(folder / "policy.png", 5, 7) as figure:
         td.plot.policy(env, result.policy(), ax=figure.add_subplot(title="Learnt policy"))
+    td.plot.animation(result, folder / "learning.gif", moves=100)
     row = {"episodes": EPISODES, "steps": result.summary["steps"].item(), "engine": result.engine, "seconds": seconds}
     return pd.DataFrame([row | {"greedy return": result.greedy_return().item(), "optimum": optimum}])
 

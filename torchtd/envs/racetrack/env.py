@@ -95,6 +95,11 @@ class Racetrack(Environment):
     # It runs even while a sweep of words defers the rest, so that such a run also keeps the map and not its path.
     __post_init__.deferrable = True  # type: ignore[attr-defined]
 
+    def __getattr__(self, name: str) -> Any:
+        if name == "_tables":  # a deferred racetrack has none
+            require_single(self, "a racetrack's map")
+        return super().__getattribute__(name)
+
     def __repr__(self) -> str:
         track = repr(self.track) if self.track in TRACKS else f"<{name_of(self.track)}>"
         usual = RULE_SETS[self.rules] | {"track": self.track, "observe": "state", "legend": self.legend}
@@ -105,11 +110,8 @@ class Racetrack(Environment):
     @property  # type: ignore[misc]
     def n_observations(self) -> int:
         """Over several layouts it is the largest, and each learner uses the first rows of its table."""
-        tables = self._tables
-        if self.layout is None or is_number(self.layout):
-            seen = tables.seen.cpu().numpy()[tables.span(self._slot())]
-            return len(seen) if self.observe == "state" else int(seen.max()) + 1
-        return int(tables.first.diff().max() if self.observe == "state" else tables.seen.max() + 1)
+        counts = self._tables.n_states if self.observe == "state" else self._tables.n_cells
+        return int(counts[self._slot()] if is_number(self.layout) else counts.max())
 
     @property
     def grid(self) -> np.ndarray:
@@ -204,4 +206,4 @@ class Racetrack(Environment):
 
     def _starts(self) -> int | Tensor:
         tables = self._tables
-        return tables.most_starts if len(tables.grids) == 1 else tables.starts[self._slots[self.layout.long()]]
+        return int(tables.n_starts[0]) if len(tables.grids) == 1 else tables.starts[self._slots[self.layout.long()]]

@@ -27,16 +27,19 @@ class Outcomes:
 
     @property
     def n_states(self) -> int:
-        return len(self.tables.states[self.tables.span(self.track)])
+        return int(self.tables.n_states[self.track])
 
     @property
     def n_observations(self) -> int:
-        return self.n_states if self.observations is None else int(self.observations.max()) + 1
+        return int(self.tables.n_cells[self.track]) if self.by_cell else self.n_states
+
+    @property
+    def n_starts(self) -> int:
+        return int(self.tables.n_starts[self.track])
 
     @property
     def start(self) -> np.ndarray:
-        starts = int(self.tables.starts[self.track])
-        return (np.arange(self.n_states) < starts) / starts
+        return (np.arange(self.n_states) < self.n_starts) / self.n_starts
 
     @property
     def observations(self) -> np.ndarray | None:
@@ -67,7 +70,7 @@ def listed(outcomes: Outcomes) -> FiniteMDP:
     """Every transition, which for a restart is one for each start cell."""
     start, (after, event, chances) = outcomes.start, outcomes.branches()
     restarts = after.ravel() == len(start)
-    counts = np.where(restarts, np.count_nonzero(start), 1)
+    counts = np.where(restarts, outcomes.n_starts, 1)
     branch = np.arange(len(counts)).repeat(counts)
     cell = np.arange(len(branch)) - (counts.cumsum() - counts)[branch]
     state, action, kind = np.unravel_index(branch, (len(start), outcomes.n_actions, len(chances)))

@@ -28,15 +28,19 @@ class Tables:
 
     grids: np.ndarray
     states: np.ndarray  # row, column, speed up, speed right
-    most_starts: int
+    n_states: np.ndarray  # of each track, as are the next two
+    n_cells: np.ndarray
+    n_starts: np.ndarray
     margin: int
+    # A step reads only these.
     codes: Tensor  # [state * actions + action]
     seen: Tensor  # the number of each state's cell among its track's reachable ones
-    first: Tensor  # the first state of each track, and then the total
-    starts: Tensor  # how many start cells each track has
+    first: Tensor  # each track's first state
+    starts: Tensor  # n_starts
 
     def span(self, track: int) -> slice:
-        return slice(int(self.first[track]), int(self.first[track + 1]))
+        first = int(self.first[track])
+        return slice(first, first + self.n_states[track])
 
     def moves(self, track: int) -> tuple[np.ndarray, np.ndarray]:
         """[state, action]: the two parts of the codes."""
@@ -67,9 +71,9 @@ def _explore(cells: bytes, shape: tuple[int, ...], physics: Physics) -> Tables:
         count += len(parts[-1][0])
     states, codes, seen, counts = (np.concatenate(column) for column in zip(*parts, strict=True))
     states.flags.writeable = False
-    starts = (grids == START).sum((1, 2))
-    tensors = map(torch.from_numpy, (codes.ravel(), seen, np.append(0, counts.cumsum()), starts))
-    return Tables(grids, states, int(starts.max()), ground.margin, *tensors)
+    first, starts = counts.cumsum() - counts, (grids == START).sum((1, 2))
+    tensors = map(torch.from_numpy, (codes.ravel(), seen, first, starts))
+    return Tables(grids, states, counts, np.maximum.reduceat(seen, first) + 1, starts, ground.margin, *tensors)
 
 
 def _tabulate(ground: Ground) -> tuple[np.ndarray, ...]:

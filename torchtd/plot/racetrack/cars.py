@@ -21,7 +21,7 @@ class Cars:
     def __init__(self, env: Racetrack, count: int, seed: int, slip: float) -> None:
         self._task, self._cells, self._slip = env.outcomes(), env.states[:, :2], slip
         self._after, self._event = self._task.tables.moves(self._task.track)
-        self._starts, self._random = np.count_nonzero(self._task.start), np.random.default_rng(seed)
+        self._starts, self._random = self._task.n_starts, np.random.default_rng(seed)
         self.state = np.linspace(0, self._starts - 1, count).round().astype(np.int64)
 
     def move(self, weights: np.ndarray) -> Move:
