@@ -63,7 +63,7 @@ def test_own_classes_reach_the_workers_and_their_warnings_come_back(client):
     walk = td.envs.RandomWalk()
     with pytest.warns(td.TorchTDWarning, match="slower tensor engine"):
         result = td.train(walk, Unfusable(), seeds=2, steps=9, client=client)
-    assert_same(result, td.train(walk, td.TD(), seeds=2, steps=9))
+    assert_same(result, td.train(walk, td.TD(), seeds=2, steps=9, engine="tensor"))
     with pytest.raises(td.SettingError, match="'cuda:99' is not available"):
         td.train(walk, td.TD(), steps=9, client=client, device="cuda:99")
     with pytest.raises(td.SettingError, match="callback cannot be used with client"):
