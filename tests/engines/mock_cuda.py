@@ -195,7 +195,7 @@ def install(monkeypatch):
     monkeypatch.setitem(sys.modules, "cuda.bindings", types.SimpleNamespace(driver=mock))
     monkeypatch.setattr(devices, "is_cuda", lambda device: True)
     monkeypatch.setattr(driver, "ptx", mock.ptx)
-    monkeypatch.setattr(engine, "_kernels", {})
+    monkeypatch.setattr(engine, "_kernels", engine.Recent())
     monkeypatch.setattr(graphed, "MOST_STEPS", 4)  # a replay is slow here
     monkeypatch.setattr(Learners, "step", _away_from_the_default_device(Learners.step))
     monkeypatch.setattr(cuda_graphs, "capture", mock.capture)

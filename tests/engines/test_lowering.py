@@ -12,9 +12,10 @@ from torch.testing import assert_close
 
 import torchtd as td
 from torchtd.engines.fused import engine as fused
-from torchtd.engines.fused import kernel
+from torchtd.engines.fused import kernel, tracer
 from torchtd.engines.fused.cpu import CpuEngine
 from torchtd.engines.fused.cpu import engine as cpu
+from torchtd.engines.fused.recent import Recent
 from torchtd.errors import OutOfRange
 from torchtd.state import State
 
@@ -273,13 +274,48 @@ def test_bad_values_raise_instead_of_crashing(function, cause):
         CpuEngine(functools.partial(Once, function), 45, 1).run(batch, lambda: None)
 
 
+def test_a_step_is_lowered_once_for_any_large_table(monkeypatch):
+    first, second = torch.arange(5000.0), -torch.arange(5000.0)
+    check(lambda x, y, i, j: [first[i * j] + x], rtol=0, atol=0)
+    monkeypatch.setattr(tracer, "_lower", None)
+    check(lambda x, y, i, j: [second[i * j] + x], rtol=0, atol=0)
+
+
+def test_a_step_that_differs_is_never_taken_for_an_earlier_one():
+    small, large = torch.zeros(6), torch.zeros(2, 5000)
+
+    def program(function):
+        return tuple(tracer.trace(Once(lambda x, y, i, j: [function(x, y, i)], 2)).program.ops)
+
+    changing = [
+        lambda x, y, i: x + small,
+        lambda x, y, i: small[i % 6],
+        lambda x, y, i: x + large[1, :6],
+        lambda x, y, i: x + large.max(),
+        lambda x, y, i: small.repeat(2, 1).scatter_(1, i[:, :1] % 6, x),
+    ]
+    alike = [
+        *(lambda x, y, i, number=number: x * number for number in (0.0, -0.0, 0.1, 0.1 + 1e-7)),
+        *(lambda x, y, i, first=first: x[:, first : first + 3] * 2 for first in (0, 1)),
+        lambda x, y, i: x - y,
+        lambda x, y, i: y - x,
+        lambda x, y, i: x.sub(y, alpha=2),
+        lambda x, y, i: large[0][i] + large[0][i + 1],
+        lambda x, y, i: large[0][i] + large.clone()[0][i + 1],
+    ]
+    programs = [program(function) for function in changing + alike]
+    small[3], large[1, 2] = 1, 1
+    programs += [program(function) for function in changing]
+    assert len(set(programs)) == len(programs)
+
+
 def test_a_processor_without_wide_vectors_gives_the_same_bits(monkeypatch):
     def run():
         return td.train(td.envs.Racetrack(observe="position"), td.Sarsa(lam=0.9), seeds=21, steps=300).values
 
     native = run()
     monkeypatch.setattr(kernel, "host", lambda: ("", ""))
-    monkeypatch.setattr(fused, "_kernels", {})
+    monkeypatch.setattr(fused, "_kernels", Recent())
     assert torch.equal(run(), native)
 
 

@@ -8,15 +8,15 @@ from torch import Tensor
 
 from torchtd.engines.base import REPORT_EVERY, Miniature, Steppable
 from torchtd.engines.fused.program import LANES
+from torchtd.engines.fused.recent import Recent
 from torchtd.engines.fused.tracer import trace
 from torchtd.errors import CannotFuse, OutOfRange
 from torchtd.primitives import reserve
 
 CHECKED_STEPS = 8
-KEPT_KERNELS = 256
 
 Kernel = TypeVar("Kernel")
-_kernels: dict[Any, Any] = {}
+_kernels: Recent[Any] = Recent()
 
 
 class FusedEngine:
@@ -31,14 +31,13 @@ class FusedEngine:
 
     def kernel(self, target: Any, build: Callable[[], Kernel], step: Callable[[Kernel, Steppable], None]) -> Kernel:
         """The kernel of this program for `target`. A new one is checked, with `step` taking a single step."""
-        key = (tuple(self.program.ops), tuple(self.program.arrays), self.running, target)
-        if (kernel := _kernels.pop(key, None)) is None:
+
+        def checked() -> Kernel:
             kernel = build()
             self._check(lambda batch: step(kernel, batch))
-        _kernels[key] = kernel
-        if len(_kernels) > KEPT_KERNELS:
-            del _kernels[next(iter(_kernels))]
-        return kernel
+            return kernel
+
+        return _kernels.get((tuple(self.program.ops), tuple(self.program.arrays), self.running, target), checked)
 
     def arrays(self, batch: Steppable) -> list[tuple[int, int]]:
         """The address and the row width of each array, once every list has room for a step."""

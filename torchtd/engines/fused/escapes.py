@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from torchtd.engines.fused.shadow import Shadows
+from torchtd.engines.fused.tape import Tape
 from torchtd.engines.watching import BUILDERS
 from torchtd.errors import CannotFuse
 from torchtd.primitives import in_range
@@ -16,13 +16,13 @@ READERS = frozenset(getattr(Tensor, name) for name in ("tolist", "numpy", "item"
 
 
 class Escapes(TorchFunctionMode):
-    def __init__(self, shadows: Shadows) -> None:
+    def __init__(self, tape: Tape) -> None:
         super().__init__()
-        self._shadows = shadows
+        self._tape = tape
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if func in READERS and self._shadows.is_traced(args[0]):
+        if func in READERS and self._tape.is_traced(args[0]):
             cause = "a Python condition" if func is Tensor.__bool__ else func.__name__.strip("_")
             raise CannotFuse(f"the step reads a tensor's values in Python, by {cause}")
         if func in BUILDERS and self._holds_traced([x for x in (*args, *kwargs.values()) if not isinstance(x, Tensor)]):
@@ -36,4 +36,4 @@ class Escapes(TorchFunctionMode):
     def _holds_traced(self, item: Any) -> bool:
         if isinstance(item, list | tuple):
             return any(map(self._holds_traced, item))
-        return isinstance(item, Tensor) and self._shadows.is_traced(item)
+        return isinstance(item, Tensor) and self._tape.is_traced(item)

@@ -35,7 +35,7 @@ class Call:
     args: Sequence[Any]
     kwargs: dict[str, Any]
     in_place: bool
-    result: Any = None
+    result: Any
 
     def named(self, name: str, default: Any = None) -> Any:
         names = [argument.name for argument in self.func._schema.arguments]

@@ -132,7 +132,7 @@ class Program:
                 most = min(counts[op.detail] + (math.inf if None in rounds else math.prod(rounds)), op.detail.size)
                 if most == math.inf:
                     raise CannotFuse("an episode's history grows inside a loop that has no bound")
-                counts[op.detail] = most
+                counts[op.detail] = int(most)
         return counts
 
     def const(self, number: Any, dtype: torch.dtype) -> "Value":

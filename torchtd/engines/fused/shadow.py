@@ -46,14 +46,13 @@ def each(function: Any, *arrays: Any) -> np.ndarray:
 
 class Shadows:
     def __init__(self, program: Program, state: State) -> None:
-        self.program, self.device = program, state.device
+        self.program = program
         self.constants: list[Tensor] = []  # the arrays that follow the state's own
         self._carried: list[Carried] = []
         self._changing: list[Carried | Pointer] = []
         self._stores: dict[int, Registers | Pointer] = {}
         self._tables: dict[int, Pointer] = {}
         self._dtypes: dict[int, torch.dtype] = {}
-        self._made: dict[int, Tensor] = {}  # held, so that no storage's address is used twice
         for array, (tensor, per_learner, open_ended) in enumerate(state.slots):
             if tensor.dtype not in DTYPES:
                 raise CannotFuse(f"it has no {tensor.dtype}")
@@ -66,26 +65,17 @@ class Shadows:
                 store = Carried(self.program, array, tensor.dtype, row)
                 self._carried.append(store)
             self._changing.append(store)
-            self._stores[_key(tensor)], self._dtypes[_key(tensor)] = store, tensor.dtype
+            self._stores[address(tensor)], self._dtypes[address(tensor)] = store, tensor.dtype
 
     def is_traced(self, tensor: Tensor) -> bool:
-        """Whether the tensor depends on the state. Anything else is a constant."""
-        return tensor.numel() > 0 and _key(tensor) in self._stores
+        return tensor.numel() > 0 and address(tensor) in self._stores
 
-    def own(self, tensor: Tensor) -> None:
-        """Note a tensor that the step itself has made, and so may change."""
-        self._made[_key(tensor)] = tensor
-
-    def may_change(self, tensor: Tensor) -> bool:
-        return _key(tensor) in self._made or _key(tensor) in self._stores
-
-    def freeze(self, tensor: Tensor) -> None:
-        """Take down what a constant holds, before torch overwrites it with the example's numbers."""
-        if tensor.numel():
-            self._writable(tensor, whole=False)
+    def freeze(self, tensor: Tensor, before: Tensor) -> None:
+        """Begin to follow a constant that the step changes, whose storage held `before`."""
+        self._stores[address(tensor)], self._dtypes[address(tensor)] = Registers(self.read(before)), tensor.dtype
 
     def pointer(self, tensor: Tensor) -> Pointer:
-        store = self._stores[_key(tensor)]
+        store = self._stores[address(tensor)]
         assert isinstance(store, Pointer)
         return store
 
@@ -101,7 +91,7 @@ class Shadows:
         return each(lambda place: store.read(place, ()), where)
 
     def write(self, tensor: Tensor, values: np.ndarray) -> None:
-        where, store, dtype = places(tensor), self._writable(tensor, whole=True), tensor.dtype
+        where, store, dtype = places(tensor), self._writable(tensor), tensor.dtype
         if any(value.dtype != dtype for value in values.flat):
             values = each(lambda value: value.to(dtype), values)
         if isinstance(store, Registers):
@@ -119,7 +109,7 @@ class Shadows:
     def write_at(
         self, tensor: Tensor, coordinates: Sequence[np.ndarray], values: np.ndarray, wrap: bool, accumulate: bool
     ) -> None:
-        store = self._writable(tensor, whole=False)
+        store = self._writable(tensor)
         self._check_size(coordinates)
         for value, *point in np.broadcast(values, *coordinates):
             store.write(*self._locate(store, tensor, point, wrap), value.to(tensor.dtype), accumulate)
@@ -148,29 +138,27 @@ class Shadows:
             carried.flush()
 
     def _store(self, tensor: Tensor) -> Registers | Pointer:
-        if self._dtypes[_key(tensor)] != tensor.dtype:
+        if self._dtypes[address(tensor)] != tensor.dtype:
             raise CannotFuse("a tensor is viewed as another dtype")
-        return self._stores[_key(tensor)]
+        return self._stores[address(tensor)]
 
-    def _writable(self, tensor: Tensor, whole: bool) -> Registers | Pointer:
-        if (key := _key(tensor)) not in self._stores:
-            overwritten = whole and tensor.untyped_storage().nbytes() == tensor.nbytes
-            values = np.empty(tensor.numel(), object) if overwritten else self.read(_storage(tensor))
+    def _writable(self, tensor: Tensor) -> Registers | Pointer:
+        if (key := address(tensor)) not in self._stores:
+            values = np.empty(tensor.untyped_storage().nbytes() // tensor.element_size(), object)
             self._stores[key], self._dtypes[key] = Registers(values), tensor.dtype
         return self._store(tensor)
 
     def _table(self, tensor: Tensor) -> Registers | Pointer:
-        flat = _storage(tensor)
+        flat = whole_storage(tensor)
         if len(flat) <= INLINE_LIMIT:
             return Registers(self.read(flat))
         if tensor.dtype not in DTYPES or len(flat) >= 2**31:
             raise CannotFuse(f"it cannot look up a table of {len(flat):,} {tensor.dtype}")
-        temporary = _key(tensor) in self._made  # the step may yet overwrite it
-        if temporary or _key(tensor) not in self._tables:
+        if address(tensor) not in self._tables:
             self.program.arrays.append(Array(tensor.dtype, "all", None))
-            self.constants.append(flat.clone() if temporary else flat)
-            self._tables[_key(tensor)] = Pointer(self.program, len(self.program.arrays) - 1, len(flat))
-        return self._tables[_key(tensor)]
+            self.constants.append(flat)
+            self._tables[address(tensor)] = Pointer(self.program, len(self.program.arrays) - 1, len(flat))
+        return self._tables[address(tensor)]
 
     def _locate(
         self, store: Registers | Pointer, tensor: Tensor, point: Sequence[int | Value], wrap: bool
@@ -199,9 +187,9 @@ class Shadows:
             raise CannotFuse(f"a tensor of shape {list(shape)} is too large to unroll")
 
 
-def _key(tensor: Tensor) -> int:
+def address(tensor: Tensor) -> int:
     return tensor.untyped_storage().data_ptr()
 
 
-def _storage(tensor: Tensor) -> Tensor:
+def whole_storage(tensor: Tensor) -> Tensor:
     return tensor.as_strided((tensor.untyped_storage().nbytes() // tensor.element_size(),), (1,), 0)

@@ -96,11 +96,11 @@ class Pointer:
         self.program.effect(kind, index, value, detail=Element(self.array, offset), lane=lane or 0)
         self.versions[lane or 0] += 1
 
-    def read_rows(self, indices: Sequence[Value]) -> np.ndarray:
+    def read_rows(self, indices: np.ndarray) -> np.ndarray:
         """Each lane's element at an index that is known to be in range."""
         return np.array([self.read(lane * self.row, [(index, 1, 1)]) for lane, index in enumerate(indices)])
 
-    def write_rows(self, indices: Sequence[Value], values: np.ndarray) -> None:
+    def write_rows(self, indices: np.ndarray, values: np.ndarray) -> None:
         for lane, (index, value) in enumerate(zip(indices, values, strict=True)):
             self.write(lane * self.row, [(index, 1, 1)], value, accumulate=False)
 

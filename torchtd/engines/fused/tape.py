@@ -1,0 +1,69 @@
+"""What a step did, as a list of events, with a key that tells it from any other step.
+
+Lowering sees the events alone. The key describes every argument of every event, down to the contents of any
+constant that is small enough to be built into a kernel, so two tapes with equal keys lower to the same program.
+"""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from torchtd.engines.fused.program import LANES
+from torchtd.engines.fused.shadow import UNROLL_LIMIT, address, whole_storage
+from torchtd.state import State
+
+SEQUENCES = (list, tuple)
+
+
+class Tape:
+    def __init__(self, state: State) -> None:
+        self.events: list[tuple[str, list[Any]]] = []
+        self.key: list[Any] = [state.shared, *((s.tensor.dtype, s.tensor.shape, *s[1:]) for s in state.slots)]
+        self.constants: dict[int, Tensor] = {}  # whole storages by their addresses, in the order of first use
+        self._numbers = {address(slot.tensor): number for number, slot in enumerate(state.slots)}
+        self._made: dict[int, Tensor] = {}  # held, so that no storage's address is used twice
+
+    def is_traced(self, tensor: Tensor) -> bool:
+        """Whether the tensor depends on the state. Anything else is a constant."""
+        return address(tensor) in self._numbers and tensor.numel() > 0
+
+    def own(self, tensor: Tensor, traced: bool) -> Tensor:
+        """Take note of a tensor that the step itself has made, and so may change."""
+        self._made[place := address(tensor)] = tensor
+        if traced:
+            self._numbers.setdefault(place, len(self._numbers))
+        return tensor
+
+    def may_change(self, tensor: Tensor) -> bool:
+        return address(tensor) in self._made or address(tensor) in self._numbers
+
+    def note(self, event: str, *arguments: Any) -> None:
+        self.key.append(event)
+        self.events.append((event, self._held(arguments)))
+
+    def _held(self, item: Any) -> Any:
+        """`item` as it is now, whatever the step does to it later."""
+        if isinstance(item, Tensor):
+            number = self._numbers.get(address(item))
+            self.key.append((number, item.dtype, item.shape, item.stride(), item.storage_offset()))
+            return self._constant(item.detach()) if number is None and item.numel() else item.detach()
+        if isinstance(item, SEQUENCES):
+            self.key.append(len(item))
+            return [self._held(part) for part in item]
+        if isinstance(item, dict):
+            return dict(self._held(list(item.items())))
+        self.key.append(item if isinstance(item, torch._ops.OpOverload) else repr(item))  # 0, 0.0 and -0.0 differ
+        return item
+
+    def _constant(self, tensor: Tensor) -> Tensor:
+        flat = whole_storage(tensor)
+        if address(tensor) in self._made:
+            flat = flat.clone()
+            tensor = flat.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
+        self.constants.setdefault(address(flat), flat)
+        readable = (part for part in (flat, tensor) if part.numel() <= LANES * UNROLL_LIMIT)
+        contents = next((np.array(part.tolist()).tobytes() for part in readable), None)
+        self.key.append((list(self.constants).index(address(flat)), len(flat), contents))
+        return tensor
