@@ -7,6 +7,7 @@ import sys
 import numpy as np
 import pytest
 import torch
+from torch import nn
 from torch.nn import functional
 from torch.testing import assert_close
 
@@ -282,7 +283,7 @@ def test_a_step_is_lowered_once_for_any_large_table(monkeypatch):
 
 
 def test_a_step_that_differs_is_never_taken_for_an_earlier_one():
-    small, large = torch.zeros(6), torch.zeros(2, 5000)
+    small, large = torch.full((6,), 0.25), torch.linspace(0, 0.75, 10_000).view(2, -1)
 
     def program(function):
         return tuple(tracer.trace(Once(lambda x, y, i, j: [function(x, y, i)], 2)).program.ops)
@@ -307,6 +308,22 @@ def test_a_step_that_differs_is_never_taken_for_an_earlier_one():
     small[3], large[1, 2] = 1, 1
     programs += [program(function) for function in changing]
     assert len(set(programs)) == len(programs)
+
+
+@pytest.mark.parametrize("envs", [1, 3])
+def test_a_small_network_is_lowered_unless_envs_share_it(envs):
+    def layers(inputs, outputs):
+        activations = nn.Tanh(), nn.LeakyReLU(), nn.SiLU(), nn.Sigmoid()
+        hidden = [layer for activation in activations for layer in (nn.Linear(inputs, inputs), activation)]
+        return nn.Sequential(*hidden, nn.ReLU(), nn.Linear(inputs, outputs))
+
+    arguments = {"features": td.Network(layers), "policy": td.Uniform(), "envs": envs, "steps": 20}
+    result, expected = (
+        td.train(td.envs.MountainCar(), td.Sarsa(0.1), **arguments, dtype=torch.float64, engine=engine)
+        for engine in ("auto", "tensor")
+    )
+    assert result.engine == ("fused" if envs == 1 else "tensor")
+    assert_close(result.weights, expected.weights, rtol=1e-11, atol=1e-13)
 
 
 def test_a_processor_without_wide_vectors_gives_the_same_bits(monkeypatch):

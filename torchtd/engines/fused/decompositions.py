@@ -35,6 +35,11 @@ def _log1p(x: Tensor) -> Tensor:
     return torch.where((rounded == 1) | (x == torch.inf), x, rounded.log() * (x / (rounded - 1)))
 
 
+def _silu_backward(grad: Tensor, x: Tensor) -> Tensor:
+    gate = x.sigmoid()
+    return grad * gate * (1 + x * (1 - gate))
+
+
 DECOMPOSITIONS: dict[str, Callable[..., Any]] = {
     "bucketize": _bucketize,
     "searchsorted": _searchsorted,
@@ -46,4 +51,12 @@ DECOMPOSITIONS: dict[str, Callable[..., Any]] = {
     "take": lambda table, index: table.ravel()[index],
     "embedding": lambda table, index, *_: table.index_select(0, index.ravel()).view(*index.shape, -1),
     "addmm": lambda bias, a, b, beta=1, alpha=1: beta * bias + alpha * (a @ b),
+    # A network's activations, and their gradients as autograd names them
+    "leaky_relu": lambda x, slope=0.01: torch.where(x > 0, x, x * slope),
+    "silu": lambda x: x * x.sigmoid(),
+    "threshold_backward": lambda grad, x, threshold: torch.where(x <= threshold, 0, grad),
+    "leaky_relu_backward": lambda grad, x, slope, _: torch.where(x > 0, grad, grad * slope),
+    "tanh_backward": lambda grad, y: grad * (1 - y * y),
+    "sigmoid_backward": lambda grad, y: grad * (1 - y) * y,
+    "silu_backward": _silu_backward,
 }

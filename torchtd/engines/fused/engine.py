@@ -24,6 +24,8 @@ class FusedEngine:
 
     def __init__(self, miniature: Miniature) -> None:
         example = miniature(LANES, 1)
+        if example.state.may_not_fuse and example.state.shared:  # a trace has one env, and would miss the sum
+            raise CannotFuse("a network sums its gradient over the envs that share it")
         self._miniature, self.device = miniature, example.running.device
         self.program, self.constants, self.running = trace(example)
         self.chunk_time = REPORT_EVERY  # how long a kernel runs before it returns
