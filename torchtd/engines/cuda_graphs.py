@@ -1,6 +1,7 @@
 """The two things that the engines need from torch's CUDA graphs."""
 
 import contextlib
+import gc
 import warnings
 from collections.abc import Callable, Iterator
 
@@ -10,9 +11,13 @@ import torch
 def capture(work: Callable[[], None], device: torch.device) -> Callable[[], None]:
     """Record the kernels that `work` launches, and run none. The result queues them all on the current stream."""
     graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream(device)
-    # The outer context restores the current stream, which `torch.cuda.graph` does not if the capture fails.
-    with torch.cuda.stream(stream), torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
-        work()
+    with contextlib.ExitStack() as stack:
+        if gc.isenabled():  # collecting an older graph would spoil the capture
+            gc.disable()
+            stack.callback(gc.enable)
+        stack.enter_context(torch.cuda.stream(stream))  # `torch.cuda.graph` does not restore it after a failure
+        with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
+            work()
     return graph.replay
 
 
