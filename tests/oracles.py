@@ -14,6 +14,7 @@ class Step(NamedTuple):
     next_action: int
     terminated: bool
     truncated: bool
+    prob: float = 1.0
 
 
 def entry(table, state, action):

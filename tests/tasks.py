@@ -84,7 +84,8 @@ def spied(env, rule, **options):
             seen.append([Step(*row) for row in zip(*(column.tolist() for column in columns), strict=True)])
             super().update(t, values, **memory)
 
-    result = td.train(env, Spy(**vars(rule)), engine="tensor", dtype=torch.float64, **options)
+    given = {field.name: getattr(rule, field.name) for field in dataclasses.fields(rule) if field.init}
+    result = td.train(env, Spy(**given), engine="tensor", dtype=torch.float64, **options)
     return result, seen
 
 

@@ -9,6 +9,7 @@ from torchtd.primitives import make_room
 from torchtd.state import State, Variable
 
 FIRST_ROOM = 64  # steps
+FIXED_ROOM = 1024  # a history that may pass this many steps grows as they come
 
 
 class Cells:
@@ -37,14 +38,15 @@ class History:
     """The steps of the present episode: all of them, or with `longest` only the latest that many or fewer."""
 
     def __init__(self, state: State, obs: Tensor, actions: bool, longest: int | None) -> None:
-        self._state, self._shape, self._longest, size = state, obs.shape[1:], longest, longest or FIRST_ROOM
+        self._state, self._shape, self._longest = state, obs.shape[1:], longest
+        size = longest if longest and longest <= FIXED_ROOM else FIRST_ROOM
         self._obs = [Cells(state, size, obs.dtype) for _ in range(obs[0].numel())]
         self._action = Cells(state, size, torch.int32) if actions else None
         self._reward = Cells(state, size, state.dtype)
         zeros = torch.zeros(state.lanes, dtype=torch.int32, device=state.device)
         self._length, self._next = Variable(state, zeros), Variable(state, zeros)
         self._span = state.constant(longest or 2**31 - 1, torch.int32)
-        self._used = None if longest else state.zeros(1, dtype=torch.int32, open_ended=True)
+        self._used = None if size == longest else state.zeros(1, dtype=torch.int32, open_ended=True)
 
     @property
     def length(self) -> Tensor:

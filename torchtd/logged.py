@@ -29,6 +29,7 @@ class Logged:
     def __init__(self, steps: Episodes, rule: Rule, dtype: torch.dtype, device: torch.device) -> None:
         self._steps, self.dtype, self.device = steps, dtype, device
         self.n_actions = _action_count(steps, rule)
+        self.logged_action_count = len(steps.actions or ())  # also where the values have no action axis
         self.counts = np.bincount(steps.dataset)
         self.dataset_of_row = np.repeat(steps.dataset, steps.lengths)
         self._first = steps.starts[np.cumsum(self.counts) - self.counts]
@@ -61,7 +62,7 @@ class Logged:
 
     def experience(self, state: State, bound: Settings, learners: np.ndarray, noise: Noise, with_prob: bool) -> Replay:
         first = self._first[learners % len(self.counts)]
-        return Replay(state, self.log, first, bound.policy, len(self._steps.actions or ()))
+        return Replay(state, self.log, first, bound.policy, self.logged_action_count)
 
     def episodes(self, learners: np.ndarray) -> np.ndarray:
         return self.counts[learners % len(self.counts)]

@@ -36,7 +36,7 @@ class Memory:
 
     def weights(self, init: float = 0.0, per_action: bool = True) -> Weights:
         """Another array over the same features. With `per_action=False` it has no action axis."""
-        self.require_linear("a rule with a second kind of weights")
+        self.require_linear("this rule has a second array over the features, so it")
         return self._weights(init=init, actions=self.values.actions * per_action, step_sizes=None)
 
     def more_values(self) -> Weights:

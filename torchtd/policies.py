@@ -47,6 +47,8 @@ class Policy(Component):
         for name in (name for name, part in vars(self).items() if isinstance(part, Varying)):
             raise SettingError(f"{name} must be one number to fix a policy, got {getattr(self, name)!r}")
         values = torch.as_tensor(values).double().cpu()
+        if values.dim() != 2 or not values.numel():
+            raise SettingError(f"values must be one learner's, [observation, action]; got shape {list(values.shape)}")
         bound = repeated(self, len(values), values.dtype, values.device)
         return Fixed(bound.chances(torch.arange(len(values)), values))
 
@@ -136,7 +138,12 @@ class Fixed(Policy):
 
     def __post_init__(self) -> None:
         given = self.probabilities
-        table = np.array(given.detach().cpu().numpy() if isinstance(given, Tensor) else given)
+        if isinstance(given, Tensor):
+            given = (given.double() if given.is_floating_point() else given).numpy(force=True)
+        try:
+            table = np.array(given)
+        except ValueError:  # rows of different lengths
+            table = np.empty(0)
         if table.ndim == 1 and table.dtype.kind in "iu" and table.size and 0 <= table.min() <= table.max() < 2**16:
             table = table[:, None] == np.arange(table.max() + 1)
         if table.ndim != 2 or table.dtype.kind not in "biuf" or not table.size:

@@ -15,11 +15,23 @@ C = TypeVar("C")
 
 
 @dataclasses.dataclass(frozen=True)
-class Schedule(Varying):
-    """Moves from `start` towards `end`, on a time scale of `steps` or of `episodes`."""
-
+class _Decay(Varying):
     start: Setting = setting(1.0)
     end: Setting = setting(0.0)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for name in (name for name, part in vars(self).items() if isinstance(part, Varying)):
+            raise SettingError(f"the {name} of {type(self).__name__} cannot follow a schedule of its own")
+
+    def extremes(self) -> Sequence[Setting]:
+        return self.start, self.end
+
+
+@dataclasses.dataclass(frozen=True)
+class Schedule(_Decay):
+    """Moves from `start` towards `end`, on a time scale of `steps` or of `episodes`."""
+
     steps: Setting = setting(None, low=0)
     episodes: Setting = setting(None, low=0)
 
@@ -29,9 +41,6 @@ class Schedule(Varying):
             raise SettingError(f"{type(self).__name__} needs either steps= or episodes=")
         if 0 in values_of(self.episodes if self.steps is None else self.steps):
             raise SettingError(f"the steps or episodes of {type(self).__name__} must be above 0")
-
-    def extremes(self) -> Sequence[Setting]:
-        return self.start, self.end
 
     def remaining(self, time: Tensor) -> Tensor:
         """The share of `start - end` that is left at `time`, which is in units of the time scale."""
@@ -68,7 +77,7 @@ class ExponentialDecay(Schedule):
 
 
 @dataclasses.dataclass(frozen=True)
-class VisitDecay(Varying):
+class VisitDecay(_Decay):
     """A step size for each entry of a table: end + (start - end) / n ** power, at the entry's nth visit.
 
     The defaults give the sample average, also where environments share the table.
@@ -77,9 +86,6 @@ class VisitDecay(Varying):
     start: Setting = setting(1.0, help="step size at the first visit")
     end: Setting = setting(0.0, help="step size in the limit")
     power: Setting = setting(1.0, low=0, help="of the visit count")
-
-    def extremes(self) -> Sequence[Setting]:
-        return self.start, self.end
 
     def at(self, visits: Tensor, together: Tensor | float) -> Tensor:
         """The step size, [env, k], for the mean increment of several visits that are made `together`."""

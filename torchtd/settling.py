@@ -16,27 +16,30 @@ from torch import Tensor
 
 from torchtd.errors import SettingError
 from torchtd.exact.linear import bellman_solver
-from torchtd.experience import Log
 from torchtd.features import Table
 from torchtd.job import Job
 from torchtd.logged import Logged
+from torchtd.memory import Memory
+from torchtd.policies import EpsilonGreedy, Policy, Softmax
 from torchtd.result import Result, logged_actions
-from torchtd.rules import MonteCarlo, Rule
+from torchtd.rules import EmphaticTD, ExpectedSarsa, MonteCarlo, OffPolicyTD, Rule, TreeBackup
+from torchtd.rules.targets import chances_among
 from torchtd.runner import engine_for, run
-from torchtd.settings import changed
-from torchtd.sweep import Grid
+from torchtd.settings import Component, Varying, changed, given_fields, values_of
+from torchtd.sweep import Grid, repeated
 from torchtd.weights import Weights
 
 HISTORY = 20  # passes that the acceleration remembers
 PLAIN_PASSES = 300  # before any acceleration, where the answer depends on the way to it
 PATIENCE = 100  # passes without progress
 LEAK = 1e-9  # keeps the Newton step finite where the log has a loop with no way out
+SHIFT = 0.02  # in the chance of an action, that calls for a new Newton step
 ROUNDING = 1e-14  # of a mean increment, relative to the largest value
 SETTLED = 1e-8  # the most that a mean increment may be, relative to the first ones, when rounding stops the progress
 
 
 def settle(whole: Job, source: Logged, engine: str, progress: bool | None) -> Result:
-    log, dataset, visits = source.log, source.dataset_of_row, source.visits
+    visits = source.visits
     if visits is None or not isinstance(whole.settings.features, Table):
         raise SettingError("update='batch' needs features=Table(); td.LSTD gives the batch answer of linear TD(λ)")
     # The answer does not depend on the step size, so it is found once, with a step size of 1.
@@ -44,9 +47,8 @@ def settle(whole: Job, source: Logged, engine: str, progress: bool | None) -> Re
     matters = [axis.path[:2] != ("rule", "alpha") for axis in whole.grid.axes]
     job = dataclasses.replace(whole, settings=settings, grid=Grid(list(itertools.compress(whole.grid.axes, matters))))
     first = job.learners()
-    if sum(isinstance(part, Weights) for part in first.memory.episodic) > 1:
-        raise SettingError("update='batch' needs a rule with one array of weights")
-    stepper, counts = engine_for(job, engine), np.tile(visits.flatten(1).numpy(), (job.grid.size // len(visits), 1))
+    _check_rule(settings.rule, first.memory)
+    stepper, newton = engine_for(job, engine), _Newton(first.rule, source, visits, job.grid.size)
 
     def mean_increment(weights: np.ndarray) -> np.ndarray:
         learners = job.learners()
@@ -54,9 +56,8 @@ def settle(whole: Job, source: Logged, engine: str, progress: bool | None) -> Re
         stepper.run(learners, lambda: None)
         if not learners.memory.values.increments.isfinite().all():
             raise SettingError("update='batch' has no answer: the rule's increments are not finite")
-        return learners.memory.values.increments.numpy() / counts.clip(1)
+        return learners.memory.values.increments.numpy() / newton.counts
 
-    newton = _Newton(first.rule, log, dataset, visits, counts)
     weights, settled = _accelerate(mean_increment, newton, first.memory.values.flat.numpy())
     for learner in np.flatnonzero(~settled)[:1]:
         where = [f"{name}={value!r}" for name, value in job.grid.coordinates(int(learner)).items() if name != "seed"]
@@ -70,56 +71,101 @@ def settle(whole: Job, source: Logged, engine: str, progress: bool | None) -> Re
     return result
 
 
+def _check_rule(rule: Rule, memory: Memory) -> None:
+    name = type(rule).__name__
+    if sum(isinstance(part, Weights) for part in memory.episodic) > 1:
+        raise SettingError(f"update='batch' needs a rule with one array of weights, and {name} has more")
+    parts = [rule, *(part for part in vars(rule).values() if isinstance(part, Component))]
+    if any(isinstance(part, Varying) for each in parts for part in vars(each).values()):
+        raise SettingError("update='batch' has no time for a schedule to follow: give a number")
+    # On a finite log these can have a fixed point that repeated presentation moves away from.
+    weighted = isinstance(rule, ExpectedSarsa | OffPolicyTD) and not isinstance(rule, TreeBackup)
+    if isinstance(rule, EmphaticTD) or (weighted and values_of(rule.lam) != (0,)):  # type: ignore[attr-defined]
+        raise SettingError(
+            f"update='batch' does not take {name}{'' if isinstance(rule, EmphaticTD) else ' with lam above 0'}, "
+            "which need not settle on a finite log: use TreeBackup, or OffPolicyTD with lam=0"
+        )
+
+
 class _Newton:
     """The step that would be exact if the rule's λ-returns followed the log's transition counts."""
 
-    def __init__(self, rule: Rule, log: Log, dataset: np.ndarray, visits: Tensor, counts: np.ndarray) -> None:
-        learners, entries = counts.shape
+    def __init__(self, rule: Rule, source: Logged, visits: Tensor, learners: int) -> None:
+        log, entries, copies = source.log, visits[0].numel(), learners // len(visits)
         self._actions = visits.shape[2] if visits.dim() > 2 else 1
-        self._greedy = visits.dim() > 2 and not rule.on_policy
-        self._allowed = (
-            np.tile(logged_actions(visits).numpy(), (learners // len(visits), 1, 1)) if self._greedy else None
-        )
-        going = ~log.terminated.numpy()
+        self._states = entries // self._actions
+        self._off_policy = visits.dim() > 2 and not rule.on_policy
+        self._allowed = logged_actions(visits).repeat(copies, 1, 1).flatten(0, 1) if self._off_policy else None
+        self._target = _target_of(rule, learners, self._states)
         here, there = (
-            (dataset * entries + obs.long().numpy() * self._actions + action.numpy() % self._actions)[going]
+            source.dataset_of_row * entries + obs.long().numpy() * self._actions + action.numpy() % self._actions
             for obs, action in ((log.obs, log.action), (log.next_obs, log.next_action))
         )
-        seen = sparse.coo_array((np.ones(len(here)), (here, there)), shape=(visits.numel(),) * 2).tocsr()
-        self._seen = sparse.kron(sparse.eye_array(learners // len(visits)), seen, format="coo")
+        going, ratio = ~log.terminated.numpy(), np.ones(len(here))
+        if isinstance(rule, OffPolicyTD) and self._target and log.prob is not None:
+            table = self._target.table(self._states, source.logged_action_count)
+            ratio = table[log.obs.numpy(), log.action.numpy()] / log.prob.numpy()
+        counts = np.tile(np.bincount(here, ratio, visits.numel()), copies)
+        self.counts = np.where(counts > 0, counts, 1).reshape(learners, entries)
+        seen = sparse.coo_array((ratio[going], (here[going], there[going])), shape=(visits.numel(),) * 2).tocsr()
+        seen.eliminate_zeros()
+        seen = sparse.kron(sparse.eye_array(copies), seen, format="coo")
         gamma, lam = (
-            np.broadcast_to(value if isinstance(value, Tensor | float) else default, learners)
-            for value, default in ((rule.gamma, 1.0), (getattr(rule, "lam", float(isinstance(rule, MonteCarlo))), 0.5))
+            np.broadcast_to(value, learners)
+            for value in (rule.gamma, getattr(rule, "lam", float(isinstance(rule, MonteCarlo))))
         )
-        self._lam = lam[self._seen.row // entries]
-        self._chance = self._seen.data / counts.ravel()[self._seen.row] * gamma[self._seen.row // entries] * (1 - LEAK)
-        self._chance *= self._greedy | (self._lam < 1)  # uncut returns at λ = 1 do not depend on the values
-        # A max can have many fixed points, with cut traces or on a loop that costs nothing. Only small steps find
-        # the one that repeated presentation reaches.
-        free = bool((log.reward.numpy()[going] >= 0).any())
-        self.path_matters = self._greedy & ((lam > 0) | ((gamma == 1) & free))
-        self.reach = 100 * len(log.reward) * float(log.reward.abs().max()) if self._greedy else np.inf
-        self._best = np.full((learners, entries // self._actions), -1)
+        self._places, self._lam = (seen.row, seen.col), lam[seen.row // entries]
+        self._chance = seen.data / counts[seen.row] * gamma[seen.row // entries] * (1 - LEAK)
+        self._chance *= self._off_policy | (self._lam < 1)  # uncut returns at λ = 1 do not depend on the values
+        # A max can have many fixed points, with cut traces or on a loop that costs nothing, and a softmax at any
+        # time. Only small steps find the one that repeated presentation reaches.
+        self._follows = self._off_policy and (self._target is None or self._target.reads_values)
+        free, soft = bool((log.reward.numpy()[going] >= 0).any()), isinstance(self._target, Softmax)
+        self.path_matters = self._follows & ((lam > 0) | ((gamma == 1) & free) | soft)
+        self.reach = 100 * len(log.reward) * float(log.reward.abs().max()) if self._off_policy else np.inf
+        self._aimed = np.full((learners, entries), -1.0)
 
     def aim(self, weights: np.ndarray) -> np.ndarray:
-        """Follow the greedy actions of these weights, if the rule does. Return the learners for which they changed."""
-        best = np.zeros_like(self._best)
-        if self._allowed is not None:
-            best = np.where(self._allowed, weights.reshape(self._allowed.shape), -np.inf).argmax(2)
-        moved, self._best = (best != self._best).any(1), best
+        """Follow the target's chances under these weights. Return the learners for which they changed much."""
+        chances = self._chances(weights)
+        moved = (np.abs(chances - self._aimed) > SHIFT).any(1)
         if moved.any():
-            row, logged = self._seen.row, self._seen.col
-            state = logged // self._actions
-            target = state * self._actions + best.ravel()[state] if self._greedy else logged
-            self._solve = bellman_solver(sparse.csr_array((self._chance, (row, target)), self._seen.shape))
-            self._traced = sparse.csr_array(
-                (self._chance * self._lam * (target == logged), (row, target)), self._seen.shape
-            )
+            self._aimed[moved] = chances[moved]
+            chances, shape = self._aimed.ravel(), (weights.size,) * 2
+            moves = sparse.csr_array((self._chance, self._places), shape)
+            if self._off_policy:
+                by_state = sparse.kron(sparse.eye_array(weights.size // self._actions), np.ones((1, self._actions)))
+                moves = moves @ by_state.T @ (by_state @ sparse.diags_array(chances))
+            self._solve = bellman_solver(sparse.csr_array(moves))
+            self._traced = sparse.csr_array((self._chance * self._lam * chances[self._places[1]], self._places), shape)
         return moved
+
+    def _chances(self, weights: np.ndarray) -> np.ndarray:
+        if self._allowed is None:
+            return np.ones_like(weights)
+        values = torch.where(self._allowed, torch.from_numpy(weights).view(-1, self._actions), -torch.inf)
+        if self._target is None:
+            chances = torch.nn.functional.one_hot(values.argmax(1), self._actions).double()
+        else:
+            chances = chances_among(self._target, torch.arange(len(values)) % self._states, values, self._allowed)
+        return chances.numpy().reshape(weights.shape)
 
     def step(self, increment: np.ndarray) -> np.ndarray:
         flat = increment.ravel()
         return self._solve(flat - self._traced @ flat).reshape(increment.shape)
+
+
+def _target_of(rule: Rule, learners: int, states: int) -> Policy | None:
+    """The policy of the rule's expectation, with its settings repeated for each learner's states."""
+    if not isinstance(rule, ExpectedSarsa | OffPolicyTD):
+        return None
+    if rule.target is None:
+        return (
+            repeated(EpsilonGreedy(), learners * states, torch.float64, torch.device("cpu")) if rule.control else None
+        )
+    own = {field.name: getattr(rule.target, field.name) for field in given_fields(rule.target)}
+    own = {name: part for name, part in own.items() if isinstance(part, Tensor) and part.shape == (learners,)}
+    return changed(rule.target, {name: part.repeat_interleave(states) for name, part in own.items()})
 
 
 def _accelerate(

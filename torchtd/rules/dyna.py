@@ -58,6 +58,8 @@ class DynaQ(Rule):
     def memory(self, new: Memory) -> dict[str, Any]:
         if not new.tabular:
             raise SettingError("DynaQ needs features=Table(), which its model is too")
+        if new.values.update == "batch":
+            raise SettingError("update='batch' does not suit DynaQ, whose planning is random: use QLearning")
         return {"model": _Model(new), "repeat": new.loop(largest_count("planning", self.planning, MAX_PLANNING, 0))}
 
     def update(self, t: Transition, values: Weights, model: _Model, repeat: Repeat) -> None:

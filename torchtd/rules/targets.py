@@ -7,8 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from torchtd.envs import Environment
 from torchtd.errors import SettingError
-from torchtd.policies import Fixed, Policy, Uniform, as_policy, available, evenly
+from torchtd.policies import Fixed, Policy, Uniform, as_policy, evenly, within_available
 from torchtd.primitives import ordered_sum
 from torchtd.rules.base import Rule, Transition
 from torchtd.weights import Weights
@@ -37,13 +38,9 @@ class Targeted(Rule):
         policy = self.target or t.policy
         assert policy is not None
         seen = values.read_all(obs) if values.actions else t.noise.full(0.0)[:, None].expand(-1, t.n_actions)
-        chances = policy.chances(obs.clone(), seen.clone())
-        if values.allowed is None or policy.reads_values:
-            return chances
-        among = available(seen) if values.actions else values.allowed(obs)
-        chances = torch.where(among, chances, 0)
-        total = ordered_sum(chances)[:, None]
-        return torch.where(total > 0, chances / total, evenly(among, chances.dtype))
+        if values.allowed is None:
+            return policy.chances(obs.clone(), seen.clone())
+        return chances_among(policy, obs, seen, values.allowed(obs))
 
     def chance(self, t: Transition, values: Weights) -> Tensor:
         """The target's chance of the action that was taken."""
@@ -54,7 +51,24 @@ class Targeted(Rule):
         return t.noise.full(1.0) if t.prob is None else self.chance(t, values) / t.prob
 
 
-def check_target(rule: Rule, acting: Policy | None, n_observations: Any, n_actions: int, learns_actions: bool) -> None:
+def chances_among(policy: Policy, obs: Tensor, values: Tensor, among: Tensor) -> Tensor:
+    """A policy's chances when only the actions `among` count. `values` already has -infinity for the others."""
+    chances = policy.chances(obs.clone(), values.clone() if policy.reads_values else torch.zeros_like(values))
+    if policy.reads_values:
+        return chances
+    chances = torch.where(among, chances, 0)
+    total = ordered_sum(chances)[:, None]
+    return torch.where(total > 0, chances / total, evenly(among, chances.dtype))
+
+
+def check_target(
+    rule: Rule,
+    acting: Policy | None,
+    n_observations: Any,
+    n_actions: int,
+    learns_actions: bool,
+    env: Environment | None = None,
+) -> None:
     target = rule.target if isinstance(rule, Targeted) else None
     if target is None:
         return
@@ -62,8 +76,12 @@ def check_target(rule: Rule, acting: Policy | None, n_observations: Any, n_actio
         raise SettingError("target does not apply: the task has no actions")
     if target.reads_values and not learns_actions:
         raise SettingError(f"target must be a fixed policy: {type(rule).__name__} has no action values to choose by")
-    if isinstance(target, Fixed):
-        target.table(n_observations, n_actions)
+    try:
+        target = target if env is None else within_available(target, env)
+        if isinstance(target, Fixed):
+            target.table(n_observations, n_actions)
+    except SettingError as error:
+        raise SettingError(f"target: {error}") from None
     if not learns_actions and isinstance(target, Fixed | Uniform) and isinstance(acting, Fixed):
         wanted, taken = (policy.table(n_observations, n_actions) > 0 for policy in (target, acting))
         for obs, action in np.argwhere(wanted & ~taken)[:1]:

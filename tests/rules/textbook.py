@@ -1,0 +1,281 @@
+"""The rules as their sources state them, over any feature matrix, one scalar step at a time.
+
+A rule is a generator. Given one environment's step, it reads the weights and yields its changes to them, so that
+`learn` can apply those at once, at the episode's end, or averaged with other environments' changes.
+"""
+
+import itertools
+from collections import defaultdict
+from typing import NamedTuple
+
+import numpy as np
+
+
+class Change(NamedTuple):
+    increment: np.ndarray
+    trace: np.ndarray
+    of: str = "w"
+
+
+class Learner:
+    """`rows[s]` holds the features of state s. Each of `actions` has its own copy of them."""
+
+    def __init__(self, rows, actions=0, init=0.0, allowed=None, behaviour=None):
+        self.rows, self.actions, self.allowed = np.asarray(rows, float), actions, allowed or {}
+        self.w = np.zeros((self.rows.shape[1], actions) if actions else self.rows.shape[1]) + init
+        self.behaviour = behaviour
+        self.second, self.v, self.average = self.w.copy(), np.zeros_like(self.w), np.zeros(())
+
+    def x(self, state, action=None):
+        return np.outer(self.rows[state], np.eye(self.actions)[action]) if self.actions else self.rows[state]
+
+    def value(self, state, action=None, of="w"):
+        return float((getattr(self, of) * self.x(state, action)).sum())
+
+    def q(self, state, of="w"):
+        choices = self.allowed.get(state) or range(self.actions)
+        return {action: self.value(state, action, of) for action in choices}
+
+    def ratio(self, target, step):
+        chance = self.behaviour(self, step.state)[step.action] if self.behaviour else step.prob
+        return target(self, step.state)[step.action] / chance
+
+    def after(self, step):
+        return 0.0 if step.terminated else self.value(step.next_state, step.next_action)
+
+
+def ended(step):
+    return step.terminated or step.truncated
+
+
+def epsilon_greedy(epsilon):
+    def chances(learner, state):
+        q = learner.q(state)
+        best = [action for action in q if q[action] == max(q.values())]
+        return {action: epsilon / len(q) + (1 - epsilon) * (action in best) / len(best) for action in q}
+
+    return chances
+
+
+def softmax(temperature):
+    def chances(learner, state):
+        odds = {action: np.exp(value / temperature) for action, value in learner.q(state).items()}
+        return {action: value / sum(odds.values()) for action, value in odds.items()}
+
+    return chances
+
+
+def fixed(table):
+    """Held to the actions that count in the state, and even among those if it takes none of them."""
+
+    def chances(learner, state):
+        actions = learner.allowed.get(state) or range(table.shape[1])
+        total = table[state, actions].sum()
+        return {action: table[state, action] / total if total else 1 / len(actions) for action in actions}
+
+    return chances
+
+
+def traced(kind, alpha, gamma, lam=0.0, trace="accumulating", target=None, beta=0.0):
+    """δ = r - R + γ·bootstrap - value;  z = γλc·z + x;  w += αδz;  R += βδ. `kind` picks the bootstrap and c."""
+    z, old = 0.0, None
+
+    def rule(learner, step):
+        nonlocal z, old
+        x, value = learner.x(step.state, step.action), learner.value(step.state, step.action)
+        if kind in ("td", "sarsa"):
+            ahead, c = learner.after(step), 1
+        elif kind == "q":
+            ahead, c = max(learner.q(step.next_state).values()), value >= max(learner.q(step.state).values())
+        else:
+            following = target(learner, step.next_state)
+            ahead = sum(chance * learner.value(step.next_state, action) for action, chance in following.items())
+            pi, rho = target(learner, step.state)[step.action], learner.ratio(target, step)
+            c = {"expected": rho, "tree": pi, "retrace": min(1, rho)}[kind]
+        ahead = 0 if step.terminated else ahead
+        delta = step.reward - learner.average + gamma * ahead - value
+        z = gamma * lam * c * z + 0 * x
+        if trace == "true-online":
+            z, drift = z + (1 - alpha * (z * x).sum()) * x, value - (old or 0)
+            increment, old = alpha * (delta + drift) * z - alpha * drift * x, ahead
+        else:
+            if trace == "clearing" and learner.actions:
+                z[learner.rows[step.state] != 0] = 0
+            z = z + x if trace == "accumulating" else np.where(x != 0, 1, z)
+            increment = alpha * delta * z
+        yield Change(increment, z)
+        yield Change(beta * delta, 1, "average")
+        if ended(step):
+            z, old = 0.0, None
+
+    return rule
+
+
+def off_policy_td(alpha, gamma, lam, target, emphatic=False):
+    """Sutton & Barto, section 12.9, and equations 12.34 to 12.38 with an interest of 1."""
+    z = follow_on = last_rho = 0.0
+
+    def rule(learner, step):
+        nonlocal z, follow_on, last_rho
+        rho = learner.ratio(target, step)
+        follow_on = last_rho * gamma * follow_on + 1
+        emphasis = lam + (1 - lam) * follow_on if emphatic else 1
+        z, last_rho = rho * (gamma * lam * z + emphasis * learner.x(step.state)), rho
+        yield Change(alpha * (step.reward + gamma * learner.after(step) - learner.value(step.state)) * z, z)
+        if ended(step):
+            z = follow_on = 0.0
+
+    return rule
+
+
+def gradient_td(kind, alpha, gamma, beta, target):
+    """Sutton & Barto, section 11.7."""
+
+    def rule(learner, step):
+        rho = learner.ratio(target, step)
+        x, following = learner.x(step.state), learner.x(step.next_state) * (not step.terminated)
+        delta, expected = step.reward + gamma * learner.after(step) - learner.value(step.state), learner.v @ x
+        direction = (x - gamma * following) * expected if kind == "gtd2" else delta * x - gamma * following * expected
+        yield Change(alpha * rho * direction, x + following)
+        yield Change(beta * rho * (delta - expected) * x, x, "v")
+
+    return rule
+
+
+def toward(learner, step, goal, alpha, of="w"):
+    x = learner.x(step.state, step.action)
+    return Change(alpha * (goal - learner.value(step.state, step.action, of)) * x, x, of)
+
+
+def n_step(alpha, gamma, n):
+    """Sutton & Barto, sections 7.1, 7.2, 9.4 and 10.2."""
+    waiting = []
+
+    def rule(learner, step):
+        waiting.append(step)
+        if len(waiting) < n:
+            yield None  # the updates at an episode's end come after the other environments' usual ones
+        while len(waiting) == n or (waiting and ended(step)):
+            goal = sum(gamma**k * each.reward for k, each in enumerate(waiting))
+            goal += gamma ** len(waiting) * learner.after(step)
+            yield toward(learner, waiting.pop(0), goal, alpha)
+
+    return rule
+
+
+def lambda_return(learner, steps, gamma, lam, ahead=None):
+    """The average of the first step's n-step returns, as Sutton & Barto's equation 12.3 weights them."""
+    ahead = ahead or [learner.after(step) for step in steps]
+    rewards = np.cumsum([gamma**k * step.reward for k, step in enumerate(steps)])
+    returns = [rewards[k] + gamma ** (k + 1) * ahead[k] for k in range(len(steps))]
+    return (1 - lam) * sum(lam**k * each for k, each in enumerate(returns[:-1])) + lam ** (len(steps) - 1) * returns[-1]
+
+
+def off_line_lambda_return(alpha, gamma, lam):
+    episode = []
+
+    def rule(learner, step):
+        episode.append(step)
+        while episode and ended(step):
+            goal = lambda_return(learner, episode, gamma, lam)
+            yield toward(learner, episode.pop(0), goal, alpha)
+
+    return rule
+
+
+def online_lambda_return(learner, steps, alpha, gamma, lam):
+    """Sutton & Barto, section 12.4: after each step, redo all the episode's updates from its first weights."""
+    episode, ahead, first = [], [], learner.w.copy()
+    for step in steps:
+        episode.append(step)
+        ahead.append(learner.after(step))
+        learner.w = first.copy()
+        for t, each in enumerate(episode):
+            goal = lambda_return(learner, episode[t:], gamma, lam, ahead[t:])
+            learner.w += toward(learner, each, goal, alpha).increment
+        if ended(step):
+            episode, ahead, first = [], [], learner.w.copy()
+    return learner
+
+
+def monte_carlo(alpha, gamma, visits="every"):
+    """Sutton & Barto, sections 5.1 and 9.3, from the last step to the first."""
+    episode = []
+
+    def rule(learner, step):
+        episode.append(step)
+        goal = learner.after(step)
+        while episode and ended(step):
+            each = episode.pop()
+            goal = each.reward + gamma * goal
+            same = (e for e in episode if e.state == each.state and (not learner.actions or e.action == each.action))
+            if visits == "every" or not any(same):
+                yield toward(learner, each, goal, alpha)
+
+    return rule
+
+
+def double_q(alpha, gamma, noise):
+    """Sutton & Barto, section 6.7. `noise` yields each step's random numbers."""
+
+    def rule(learner, step):
+        now = next(noise)
+        learns, judges = ("second", "w") if now.bits(1, "coin") else ("w", "second")
+        q = learner.q(step.next_state, learns)
+        best = [action for action in q if q[action] == max(q.values())]
+        ahead = learner.value(step.next_state, best[now.integer(len(best), "choose")], judges)
+        yield toward(learner, step, step.reward + gamma * ahead * (not step.terminated), alpha, learns)
+
+    return rule
+
+
+def dyna_q(alpha, gamma, planning, noise):
+    """Sutton & Barto, section 8.2."""
+    model = defaultdict(dict)
+
+    def rule(learner, step):
+        now, model[step.state][step.action] = next(noise), step
+        for number in range(planning + 1):
+            ahead = 0 if step.terminated else max(learner.q(step.next_state).values())
+            yield toward(learner, step, step.reward + gamma * ahead, alpha)
+            draws = now.branch(now.full(number))
+            tried = list(model.values())[draws.integer(len(model), "state")]
+            step = list(tried.values())[draws.integer(len(tried), "action")]
+
+    return rule
+
+
+def lstd(learner, streams, gamma, lam, ridge):
+    """Boyan (2002), with the εI of Sutton & Barto's section 9.8."""
+    a, b = ridge * np.eye(len(learner.w)), ridge * learner.w
+    for steps in zip(*streams, strict=True):
+        z = 0.0
+        for step in steps:
+            z = gamma * lam * z + learner.x(step.state)
+            a = a + np.outer(z, learner.x(step.state) - gamma * learner.x(step.next_state) * (not step.terminated))
+            b, z = b + z * step.reward, z * (not ended(step))
+    return np.linalg.solve(a, b)
+
+
+def learn(learner, make_rule, streams, update="step", table=False):
+    """`streams[t][e]` is the step of `make_rule(e)` at time t. `update="batch"` returns the sums, and applies none."""
+    rules, pending = [make_rule(env) for env in range(len(streams[0]))], defaultdict(float)
+    for steps in streams:
+        changing = [rule(learner, step) for rule, step in zip(rules, steps, strict=True)]
+        for together in itertools.zip_longest(*changing):
+            for name in {change.of for change in together if change}:
+                changes = [change for change in together if change and change.of == name]
+                hits = sum(np.minimum(1, np.abs(change.trace)) for change in changes)
+                share = np.maximum(1, hits) if table else len(steps)
+                pending[name] += sum(change.increment for change in changes) / share
+            if update == "step":
+                apply(learner, pending)
+        if update == "episode" and ended(steps[0]):
+            apply(learner, pending)
+    return pending if update == "batch" else learner
+
+
+def apply(learner, pending):
+    while pending:
+        name, increment = pending.popitem()
+        setattr(learner, name, getattr(learner, name) + increment)
