@@ -27,6 +27,7 @@ def test_each_run_equals_the_same_call_in_python():
         seeds = [4, 2]
         episodes = 6
         out = "results"
+        engine = "tensor"
         env = ["random-walk", {name = "random-walk", n = 7, rewards = [-1, 1]}]
         [[rule]]
         name = "td"
@@ -43,7 +44,7 @@ def test_each_run_equals_the_same_call_in_python():
     rules = {"td": td.TD(td.Sweep([0.1, 0.5])), "decaying": td.TD(td.LinearDecay(0.5, 0, episodes=6))}
     table, learners = (pd.read_csv(f"plans/results/{name}.csv").set_index("run") for name in ("table", "summary"))
     for name, env, rule in ((f"{a}_{b}", envs[a], rules[b]) for a in envs for b in rules):
-        expected = td.train(env, rule, seeds=[4, 2], episodes=6)
+        expected = td.train(env, rule, seeds=[4, 2], episodes=6, engine="tensor")
         assert torch.equal(td.load(f"plans/results/{name}").values, expected.values)
         assert table.loc[[name], "steps"].tolist() == expected.summary["steps"].mean("seed").values.ravel().tolist()
         assert learners.loc[[name], "steps"].tolist() == expected.summary["steps"].values.ravel().tolist()
@@ -53,7 +54,7 @@ def test_rules_are_compared_at_their_best_settings(monkeypatch):
     labels = []
     monkeypatch.setattr(td.plot, "curves", lambda result, metric, label, ax: labels.append(label))
     Path("x.toml").write_text(f"seeds = 9\n{TD}alpha = [0, 0.3, 0.01]\n[[rule]]\nname = 'monte-carlo'")
-    assert main(["run", "x.toml"]) == 0
+    assert main(["run", "x.toml", "--engine", "tensor"]) == 0
     assert [label.split()[0] for label in labels] == ["td", "monte-carlo"]
     assert labels[0].endswith("0.3")
     assert Path("runs/x/random-walk-rms-by-episode.png").exists()
