@@ -5,11 +5,16 @@ from pathlib import Path
 
 from torchtd.cli.output import add_output, add_quiet, folder_for, show
 from torchtd.cli.parsing import Parser
-from torchtd.experiments import EXPERIMENTS, reproduce
+from torchtd.errors import TorchTDError
+from torchtd.experiments import EXPERIMENTS, Tables, reproduce
+from torchtd.experiments.gallery import INDEX, gallery
+
+NAMES = EXPERIMENTS | {"all": "every experiment above, and a web page of their pictures and tables"}
 
 
 def main(argv: Sequence[str]) -> None:
-    listing = "experiments:\n" + "\n".join(f"  {name:<13}{text}" for name, text in EXPERIMENTS.items())
+    lines = (f"  {name:<14}{text}" for name, text in NAMES.items())
+    listing = "\n".join(["experiments (examples and figures are those of Sutton & Barto, 2nd edition):", *lines])
     parser = Parser("reproduce", "Run a published experiment, and write its pictures and tables.", epilog=listing)
     parser.add_argument("name", nargs="?", metavar="NAME", help="leave it out to list the experiments")
     add_output(parser, "runs/NAME")
@@ -18,9 +23,30 @@ def main(argv: Sequence[str]) -> None:
     if "name" not in arguments:
         print(listing)
         return
-    folder = folder_for(arguments, Path("runs", arguments["name"]))
-    for title, table in reproduce(arguments["name"], folder, arguments.get("progress")).items():
+    name, progress = arguments["name"], arguments.get("progress")
+    folder = folder_for(arguments, Path("runs", name))
+    if name == "all":
+        _run_all(folder, progress)
+    else:
+        _show_tables(reproduce(name, folder, progress))
+        print(f"wrote {folder}")
+
+
+def _run_all(folder: Path, progress: bool | None) -> None:
+    failed = []
+    for name, seconds, tables, failure in gallery(folder, progress):
+        print(f"== {name}: {EXPERIMENTS[name]} ({seconds:.1f} s)", flush=True)
+        _show_tables(tables)
+        if failure:
+            print(f"failed: {failure}\n", flush=True)
+            failed.append(name)
+    print(f"wrote {folder / INDEX}")
+    if failed:
+        raise TorchTDError(f"these experiments failed: {', '.join(failed)}")
+
+
+def _show_tables(tables: Tables) -> None:
+    for title, table in tables.items():
         print(title)
         show(table)
-        print()
-    print(f"wrote {folder}")
+        print(flush=True)
