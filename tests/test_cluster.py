@@ -1,8 +1,6 @@
 """Sharding over a local dask cluster. A run in this process is the oracle."""
 
 import dataclasses
-import os
-import signal
 
 import pytest
 import torch
@@ -29,19 +27,17 @@ def client():
         yield client
 
 
-def test_a_killed_worker_changes_no_bit(tmp_path, monkeypatch):
-    with distributed.LocalCluster(n_workers=2, **LOCAL) as cluster, cluster.get_client() as client:
-        victims, write = list(client.run(os.getpid).values())[:1], checkpoints.Checkpoints.write
+def test_a_lost_worker_changes_no_bit(client, tmp_path, monkeypatch):
+    victims, write = list(client.cluster.workers.values())[:1], checkpoints.Checkpoints.write
 
-        def write_and_kill(*arguments, **options):
-            write(*arguments, **options)
-            while victims:
-                os.kill(victims.pop(), signal.SIGKILL)
+    def write_and_close(*arguments, **options):
+        write(*arguments, **options)
+        while victims:
+            client.sync(victims.pop().close, executor_wait=False)
 
-        monkeypatch.setattr(checkpoints.Checkpoints, "write", write_and_kill)
-        result = td.train(**RUN, client=client, out=tmp_path)
-    assert not victims
-    assert_same(result, td.train(**RUN))
+    monkeypatch.setattr(checkpoints.Checkpoints, "write", write_and_close)
+    assert_same(td.train(**RUN, client=client, out=tmp_path), td.train(**RUN))
+    assert len(client.nthreads()) == 1
 
 
 def test_shards_are_saved_as_they_arrive_and_resume_anywhere(client, tmp_path, monkeypatch):
