@@ -113,6 +113,12 @@ class TestStationary:
         ways = [way for s in range(n) for way in ((s, max(s - 1, 0), 0.1), (s, min(s + 1, n - 1), 0.9))]
         assert_allclose(td.stationary(chain(*ways)), 8 / 9 * 9.0 ** np.arange(1 - n, 1), rtol=1e-8)
 
+    def test_a_policy_that_sees_more_than_the_learner(self):
+        env = td.envs.FiniteMDP(
+            state=[0, 0, 1, 1], action=[0, 1, 0, 1], next_state=[1, 0, 1, 0], reward=[1, 0, 0, 1], observations=[0, 0]
+        )
+        assert_allclose(td.stationary(env, td.solve(env, gamma=0.5).policy), [0.5, 0.5])
+
     def test_a_time_limit(self):
         env = chain((0, 1, 1), (1, 1, 0.5), (1, 2, 0.5), (2, 2, 1), max_episode_steps=3)
         assert_allclose(td.stationary(env), np.array([1, 1.5, 0.5]) / 3)

@@ -14,7 +14,7 @@ from torchtd.errors import SettingError
 from torchtd.exact.prediction import Prediction, measures
 from torchtd.features import Features
 from torchtd.job import Settings
-from torchtd.policies import as_policy, check_fixed
+from torchtd.policies import Uniform, as_policy, check_fixed, sees_states
 from torchtd.result import Result
 from torchtd.rules import OffPolicyTD
 from torchtd.settings import check_number, is_number, require_single
@@ -58,37 +58,55 @@ def linear_fixed_point(
     """
     caller = "td.linear_fixed_point"
     _check_fraction("lam", lam, caller)
-    problem = _problem(caller, env, features, policy, gamma=gamma, target=target, max_episode_steps=max_episode_steps)
+    problem = _problem(caller, env, features, policy, gamma, target, max_episode_steps)
     weights = problem.fixed_point(float(lam))
     return FixedPoint(torch.from_numpy(weights), torch.from_numpy(problem.matrix @ weights))
 
 
-def value_error(weights: Any, *task: Any, **settings: Any) -> Errors:
-    """The root of the μ-weighted mean squared error of state values: `value_error(result)`, as an xarray.
+def value_error(
+    weights: Any,
+    env: Environment | None = None,
+    features: Features | None = None,
+    policy: Any = None,
+    *,
+    gamma: float | None = None,
+    target: Any = None,
+    max_episode_steps: int | None = None,
+) -> Errors:
+    """The root of the μ-weighted mean squared error of state values.
 
-    For weights [..., weight] it is `value_error(weights, env, features, policy, gamma=, target=, max_episode_steps=)`.
+    `weights` is an array [..., weight], or a Result, which brings its own settings and gives an xarray.
     """
-    return _error("ve", "td.value_error", weights, task, settings)
+    return _error("ve", "td.value_error", weights, env, features, policy, gamma, target, max_episode_steps)
 
 
-def projected_error(weights: Any, *task: Any, **settings: Any) -> Errors:
+def projected_error(
+    weights: Any,
+    env: Environment | None = None,
+    features: Features | None = None,
+    policy: Any = None,
+    *,
+    gamma: float | None = None,
+    target: Any = None,
+    max_episode_steps: int | None = None,
+) -> Errors:
     """The root of the mean squared projected Bellman error, which is zero at the fixed point of TD(0).
 
     It takes the arguments of `value_error`.
     """
-    return _error("pbe", "td.projected_error", weights, task, settings)
+    return _error("pbe", "td.projected_error", weights, env, features, policy, gamma, target, max_episode_steps)
 
 
-def _error(name: str, caller: str, weights: Any, task: tuple[Any, ...], settings: dict[str, Any]) -> Errors:
+def _error(name: str, caller: str, weights: Any, *task: Any) -> Errors:
     if isinstance(weights, Result):
-        if task or settings:
+        if any(part is not None for part in task):
             raise SettingError(f"{caller} measures a result under its own settings: for others, pass result.weights")
         return _of_result(name, caller, weights)
     try:
         weights = weights.detach() if isinstance(weights, Tensor) else torch.from_numpy(np.array(weights, np.float64))
     except (TypeError, ValueError):
         raise SettingError(f"{caller} takes a result, or weights and then an env; got {weights!r}") from None
-    problem = _problem(caller, *task, **settings)
+    problem = _problem(caller, *task)
     assert problem.settings.env is not None
     count = problem.settings.features.count(problem.settings.env.n_observations)
     if weights.shape[-1:] != (count,):
@@ -111,10 +129,9 @@ def _of_result(name: str, caller: str, result: Result) -> "xarray.DataArray":
 
 def _problem(
     caller: str,
-    env: Any = None,
+    env: Any,
     features: Features | None = None,
     policy: Any = None,
-    *,
     gamma: float | None = None,
     target: Any = None,
     max_episode_steps: int | None = None,
@@ -126,10 +143,11 @@ def _problem(
         _check_fraction("gamma", gamma, caller)
     policy, rule = as_policy(policy), OffPolicyTD(gamma=gamma, target=target)
     check_fixed(policy, env.n_actions, caller)
-    if env.n_observations is None:
-        model_of(env, caller)
-    parts = fit_together(env, rule, policy, features)
-    return Prediction(Settings(env, rule, parts.policy, parts.features, 0, time_limit(env, max_episode_steps)), caller)
+    mdp = model_of(env, caller)
+    # A policy may see more than the learner, as that of `td.solve` does. Training has no check that suits it.
+    sees_more = any(sees_states(one, mdp) for one in (policy, rule.target) if one)
+    parts = fit_together(env, OffPolicyTD() if sees_more else rule, Uniform() if sees_more else policy, features)
+    return Prediction(Settings(env, rule, policy, parts.features, 0, time_limit(env, max_episode_steps)), caller)
 
 
 def _check_fraction(name: str, value: Any, caller: str) -> None:
