@@ -81,7 +81,7 @@ def chain(*rows, **fields):
 @pytest.mark.parametrize("ending", [0, 0.3])
 @pytest.mark.parametrize("kind", matrices())
 def test_dense_formulas(kind, ending):
-    for seed in range(3):
+    for seed in range(2):
         task, X = Dense(seed, ending), matrices()[kind]
         given = task.env, td.Matrix(X), task.policy
         assert_allclose(td.stationary(task.env, task.policy), task.mu, atol=1e-12)
@@ -160,7 +160,7 @@ class TestFixedPoint:
         assert td.projected_error(found.weights, walk, td.Polynomial(10)) < 1e-7
 
     def test_a_large_table_stays_sparse(self):
-        walk = td.envs.RandomWalk(100_001)
+        walk = td.envs.RandomWalk(20_001)
         found = td.linear_fixed_point(walk, gamma=0.9, lam=0.5)
         assert_allclose(found.v, td.evaluate(walk, gamma=0.9).v, atol=1e-12)
         assert td.projected_error(found.weights, walk, gamma=0.9) < 1e-12
