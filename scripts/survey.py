@@ -35,7 +35,6 @@ CONTROL = [
 CONTINUING = {"env": RandomMDP(20, 3), "max_episode_steps": 50}
 TASKS = [
     td.envs.WindyGridworld(),
-    td.envs.DynaMaze(),
     td.envs.MaximizationBias(),
     td.envs.Racetrack(observe="position"),
 ]

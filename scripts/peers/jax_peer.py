@@ -21,7 +21,7 @@ def choose(values, u):
 
 
 def program(work: Workload):
-    """Return the first carry (or a function from a key to it) and `step(carry, noise, alpha)`; a carry ends with its episode count."""
+    """The first carry, or a function from a key to it, and `step(carry, noise, alpha)`. A carry ends with episodes."""
     after, reward, done, cell = map(jnp.asarray, racetrack())
     seen = jnp.arange(len(after)) if work.markov else cell
     table = jnp.zeros((int(seen.max()) + 1, 9))
