@@ -80,7 +80,26 @@ def test_fit_takes_state_and_action_values_together():
 
 def test_fit_with_continuous_states():
     Path("log.csv").write_text("episode,x,reward\n1,0,2\n2,0.1,4\n3,1,7\n4,1,9\n")
-    assert main("fit log.csv td --state x --features aggregate --groups 2 --alpha 0.5 --out out".split()) == 0
+    assert (
+        main(
+            [
+                "fit",
+                "log.csv",
+                "td",
+                "--state",
+                "x",
+                "--features",
+                "aggregate",
+                "--groups",
+                "2",
+                "--alpha",
+                "0.5",
+                "--out",
+                "out",
+            ]
+        )
+        == 0
+    )
     assert pd.read_csv("out/values.csv").to_dict("list") == {"x": [0, 0.1, 1], "value": [2.5, 2.5, 6.25]}
 
 

@@ -8,9 +8,11 @@ from pathlib import Path
 import pytest
 from matplotlib import pyplot
 
+import torchtd as td
 from torchtd.cli import main
 
 ROOT = Path(__file__).parents[1]
+PAGES = ["README.md", *sorted(f"docs/{page.name}" for page in (ROOT / "docs").glob("*.md"))]
 
 
 @pytest.fixture(autouse=True)
@@ -26,11 +28,22 @@ def blocks(page, language):
     return "\n".join(found)
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/guide.md", "docs/extending.md"])
+@pytest.mark.parametrize("page", [page for page in PAGES if "```python" in (ROOT / page).read_text(encoding="utf-8")])
 def test_python_examples(page, tmp_path):
     script = tmp_path / "example.py"
     script.write_text(blocks(page, "python"), encoding="utf-8")
-    assert runpy.run_path(str(script))["result"].engine == "fused"
+    results = [made for made in runpy.run_path(str(script)).values() if isinstance(made, td.Result)]
+    assert any(result.engine == "fused" for result in results)
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_links_lead_somewhere(page):
+    for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", (ROOT / page).read_text(encoding="utf-8")):
+        path = (ROOT / page).parent / target if target else ROOT / page
+        assert path.exists(), target
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", path.read_text(encoding="utf-8"), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
 
 
 def test_commands():

@@ -33,7 +33,7 @@ def fit_together(env: Environment, rule: Rule, policy: Policy | None, features: 
     """Fill in the defaults, and check that the parts suit each other. No setting that changes a shape may be swept."""
     policy, learns_actions = _choose_policy(env, rule, policy)
     policy, n_actions = within_available(policy, env), env.n_actions if learns_actions else 0
-    check_target(rule, policy, env.n_observations, env.n_actions, learns_actions)
+    check_target(rule, policy, env.n_observations, env.n_actions, learns_actions, env)
     features = Table() if features is None else features
     check_kind("features", features, Features, "td.Table()")
     features = features.over(space_of(env, n_actions))

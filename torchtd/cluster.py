@@ -76,7 +76,7 @@ def run_shards(
 
     try:
         while hand_out():
-            with contextlib.suppress(TimeoutError):
+            with contextlib.suppress(TimeoutError), client.as_current():
                 distributed.wait(list(running), REPORT_EVERY, "FIRST_COMPLETED")
             for future in [future for future in running if future.done()]:
                 outcome, notes = future.result()

@@ -1,6 +1,8 @@
 """A result as a tidy table."""
 
+import csv
 import os
+import re
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -14,7 +16,7 @@ if TYPE_CHECKING:
 
     from torchtd.result import Result
 
-FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
+FORMULA = re.compile(r"'*\s*[=+\-@]")
 
 
 def frame(result: "Result", what: str) -> "pandas.DataFrame":
@@ -41,13 +43,16 @@ def frame(result: "Result", what: str) -> "pandas.DataFrame":
 
 
 def write_csv(table: "pandas.DataFrame", path: str | os.PathLike[str]) -> None:
-    """Text that a spreadsheet would take for a formula gets an apostrophe in front."""
+    """Text is quoted. What a spreadsheet would run as a formula also gets a ' in front."""
 
-    def as_text(cell: object) -> object:
-        return f"'{cell}" if isinstance(cell, str) and cell.startswith(FORMULA_STARTS) else cell
+    def inert(cell: Any) -> Any:
+        return f"'{cell}" if isinstance(cell, str) and FORMULA.match(cell) else cell
 
-    words = {name: column.map(as_text) for name, column in table.items() if column.dtype.kind not in "biuf"}
+    table = table.rename(columns=inert)
+    for place, kind in enumerate(table.dtypes):
+        if kind.kind not in "biuf":
+            table.isetitem(place, table.iloc[:, place].astype("category").map(inert, na_action="ignore"))
     try:
-        table.assign(**words).rename(columns=as_text).to_csv(Path(path).expanduser(), index=False)
+        table.to_csv(Path(path).expanduser(), index=False, quoting=csv.QUOTE_NONNUMERIC)
     except OSError as error:
         raise SettingError(f"cannot write '{path}': {error}") from None

@@ -98,7 +98,7 @@ class Result:
         """[..., state] or [..., state, action]."""
         if all(variant.is_table for variant in self.variants):
             return self.weights
-        return self._joined("values", Variant.values)
+        return self._joined("values", Variant.values) if self.states is None else self.predict(self.states)
 
     @functools.cached_property
     def curves(self) -> "xarray.Dataset":
@@ -188,7 +188,8 @@ class Result:
         one._require_actions("policy()")
         if one.summary_arrays["diverged"][0]:
             raise SettingError(f"the learner at {coordinates} diverged, so it has no greedy policy")
-        values = one.values[0].cpu()
+        # Generated tracks that share a batch all have tables as long as the longest.
+        values = one.values[0, : getattr(one.settings.env, "n_observations", None)].cpu()
         if one.visits is not None:
             values = torch.where(logged_actions(one.visits[0]), values, -torch.inf)
         available = getattr(one.settings.env, "available", None)

@@ -8,7 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchtd.envs.base import Environment, model_of, time_limit
+from torchtd.envs import Racetrack
+from torchtd.envs.base import Environment, time_limit
 from torchtd.errors import SettingError
 from torchtd.features import Features, Table
 from torchtd.job import Settings
@@ -58,11 +59,12 @@ class Variant:
         if not (self.n_actions and self.arrays and isinstance(self.settings.features, Features)):
             return False
         env = self.grid.pick(self.settings, 0).env
-        return isinstance(env, Environment) and env.model() is not None
+        return isinstance(env, Environment) and (type(env).model is Racetrack.model or env.model() is not None)
 
     def greedy_returns(self, diverged: np.ndarray, report: Callable[[], None] = lambda: None) -> np.ndarray:
         """[return or chance of finishing, learner]. `report` is called often on the way."""
         from torchtd.exact.greedy import greedy_returns
+        from torchtd.exact.model import task_of
 
         weights = self.weights
 
@@ -76,7 +78,7 @@ class Variant:
         for group in self.grid.groups(sound, ("env",), ("features",), ("max_episode_steps",)) if len(sound) else ():
             one = self.grid.pick(self.settings, int(sound[group[0]]))
             assert one.env is not None
-            mdp, horizon = model_of(one.env, "greedy_return()"), time_limit(one.env, one.max_episode_steps)
+            mdp, horizon = task_of(one.env, "greedy_return()"), time_limit(one.env, one.max_episode_steps)
             chosen = functools.partial(best, one)
             found[:, sound[group]] = greedy_returns(mdp, chosen, sound[group], horizon or GREEDY_HORIZON)
         return found

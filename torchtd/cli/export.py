@@ -5,11 +5,12 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import torchtd as td
-from torchtd.cli.output import stacked, write_csv
+from torchtd.cli.output import stacked
 from torchtd.cli.parsing import Parser
 from torchtd.cli.run import is_experiment
 from torchtd.cli.running import is_begun
 from torchtd.errors import SettingError
+from torchtd.exporting import write_csv
 
 
 def main(argv: Sequence[str]) -> None:

@@ -11,8 +11,9 @@ from torchtd.cli.building import Builder
 from torchtd.cli.fields import listed
 from torchtd.cli.flags import add_fields, add_role, read_with_parts
 from torchtd.cli.options import Fitting, keywords
-from torchtd.cli.output import add_output, add_quiet, folder_for, folder_name, show, write_csv
+from torchtd.cli.output import add_output, add_quiet, folder_for, folder_name, show
 from torchtd.cli.parsing import Parser
+from torchtd.exporting import write_csv
 from torchtd.logged import Logged
 
 DESCRIPTION = """Learn values from logged episodes.

@@ -1,6 +1,5 @@
 """Where a command writes, and how it prints a table."""
 
-import csv
 import re
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -12,7 +11,6 @@ if TYPE_CHECKING:
     import pandas
 
 ROWS = 24
-FORMULA = re.compile(r"'*\s*[=+\-@]")
 
 
 def add_output(parser: Parser, default: str) -> None:
@@ -42,19 +40,6 @@ def stacked(tables: "dict[str, pandas.DataFrame]") -> "pandas.DataFrame":
     runs = pandas.CategoricalIndex(list(tables)).repeat([len(one) for one in tables.values()])
     table.insert(0, "run", runs, allow_duplicates=True)
     return table
-
-
-def write_csv(table: "pandas.DataFrame", path: Path) -> None:
-    """Text is quoted. What a spreadsheet would run as a formula also gets a ' in front."""
-
-    def inert(cell: Any) -> Any:
-        return f"'{cell}" if isinstance(cell, str) and FORMULA.match(cell) else cell
-
-    table = table.rename(columns=inert)
-    for place, kind in enumerate(table.dtypes):
-        if kind.kind not in "biuf":
-            table.isetitem(place, table.iloc[:, place].astype("category").map(inert, na_action="ignore"))
-    table.to_csv(path, index=False, quoting=csv.QUOTE_NONNUMERIC)
 
 
 def show(table: "pandas.DataFrame") -> None:

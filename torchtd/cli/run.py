@@ -12,10 +12,11 @@ from torchtd.cli.experiment_files import BUDGETS, TRAIN_KEYS, Run, read_experime
 from torchtd.cli.flags import add_fields
 from torchtd.cli.names import PARTS, Imports
 from torchtd.cli.options import Training
-from torchtd.cli.output import add_output, folder_for, folder_name, stacked, write_csv
+from torchtd.cli.output import add_output, folder_for, folder_name, stacked
 from torchtd.cli.parsing import Parser
 from torchtd.cli.running import add_import, add_oversight, is_begun, oversight, report, resumable
 from torchtd.describing import is_built_in
+from torchtd.exporting import write_csv
 from torchtd.folders import claimed, held
 from torchtd.storage import reading
 

@@ -10,9 +10,10 @@ from typing import Any
 import torchtd as td
 from torchtd.cli.flags import flag_of
 from torchtd.cli.names import Imports
-from torchtd.cli.output import add_quiet, show, write_csv
+from torchtd.cli.output import add_quiet, show
 from torchtd.cli.parsing import Parser
 from torchtd.errors import NoCheckpoint, NotSaved, SettingError
+from torchtd.exporting import write_csv
 from torchtd.folders import PLAN, UNFINISHED
 from torchtd.storage import RUN
 

@@ -9,7 +9,7 @@ from torchtd.envs import Environment, FiniteMDP, Racetrack
 from torchtd.envs.base import model_of
 from torchtd.envs.racetrack.driving import FINISHED
 from torchtd.envs.racetrack.outcomes import Outcomes
-from torchtd.policies import Fixed, Policy, table_by_state
+from torchtd.policies import Policy, table_by_state
 
 Task = FiniteMDP | Outcomes
 
@@ -22,8 +22,6 @@ def task_of(env: Environment, caller: str) -> Task:
 
 
 def chances_by_state(policy: Policy, task: Task) -> np.ndarray:
-    if isinstance(task, Outcomes) and isinstance(policy, Fixed) and len(policy.probabilities) != task.n_states:
-        policy = Fixed(task.own_rows(policy.probabilities.numpy()))
     return table_by_state(policy, task)  # type: ignore[arg-type]  # it reads only what both kinds of task have
 
 

@@ -10,7 +10,6 @@ from torch import Tensor
 from torchtd.errors import SettingError
 from torchtd.features.base import Features, Space
 from torchtd.primitives import in_range
-from torchtd.settings import derived
 
 MAX_FEATURES = 2**31 - 1
 
@@ -23,8 +22,8 @@ class Boxed(Features):
     """
 
     bounds: Any = dataclasses.field(default=None, kw_only=True, repr=False)
-    _box: Tensor = derived()  # [low or high, coordinate]
-    _whole_box: Tensor = derived()
+    _box: Tensor = dataclasses.field(init=False, repr=False, compare=False)  # [low or high, coordinate]
+    _whole_box: Tensor = dataclasses.field(init=False, repr=False, compare=False)
 
     def __post_init__(self) -> None:
         super().__post_init__()
