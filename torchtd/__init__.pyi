@@ -13,6 +13,7 @@ from .errors import TorchTDError as TorchTDError
 from .errors import TorchTDWarning as TorchTDWarning
 from .exact import Solution as Solution
 from .exact import evaluate as evaluate
+from .exact import optimum as optimum
 from .exact import solve as solve
 from .exact.approximation import FixedPoint as FixedPoint
 from .exact.approximation import linear_fixed_point as linear_fixed_point

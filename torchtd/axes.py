@@ -11,7 +11,19 @@ from torchtd.errors import SettingError
 from torchtd.settings import Component, Path, Sweep, call_text, given_fields, is_number, same, sweeps_in, text_of
 
 RESERVED = {"seed", "dataset", "step", "episode", "state", "action"}
-COLUMNS = {"return", "length", "rms", "steps", "episodes", "diverged", "stuck", "finished", "greedy_return"}
+COLUMNS = {
+    "return",
+    "length",
+    "rms",
+    "ve",
+    "pbe",
+    "steps",
+    "episodes",
+    "diverged",
+    "stuck",
+    "finished",
+    "greedy_return",
+}
 
 
 class Axis(NamedTuple):

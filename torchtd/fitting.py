@@ -15,7 +15,7 @@ from torchtd.features import Features, Table
 from torchtd.gathering import over_variants
 from torchtd.job import MAX_BINS, Job, Settings
 from torchtd.logged import Logged
-from torchtd.metrics import parse_record
+from torchtd.metrics import ERRORS, parse_record
 from torchtd.policies import EpsilonGreedy
 from torchtd.result import Result
 from torchtd.rules import LSTD, ExpectedSarsa, Rule
@@ -53,9 +53,9 @@ def fit(
     settings = Settings(None, rule, None, Table() if features is None else features, init)
     grid = Grid.over(settings, Axis("dataset", episodes.datasets) if episodes.datasets else Axis("seed", range(1)))
     metrics, probes = parse_record(record, grid)
-    if "rms" in metrics:
+    for name in (name for name in metrics if name in ERRORS):
         raise SettingError(
-            "record='rms' needs exact values, which recorded episodes lack: pass a function of the weights"
+            f"record={name!r} needs exact values, which recorded episodes lack: pass a function of the weights"
         )
     if probes and update == "batch":
         raise SettingError("record cannot follow the weights under update='batch', which has only a final answer")

@@ -23,6 +23,8 @@ from torchtd.step import Learners
 from torchtd.sweep import Grid
 
 MAX_BINS = 1_000_000
+# The settings that exact values and errors depend on
+DECIDING = ("env",), ("policy",), ("features",), ("max_episode_steps",), ("rule", "gamma"), ("rule", "target")
 
 
 @dataclasses.dataclass(frozen=True)

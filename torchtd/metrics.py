@@ -11,7 +11,7 @@ from torch import Tensor
 from torchtd.entries import DENSE_LIMIT
 from torchtd.errors import NeverTerminates, SettingError, warn
 from torchtd.features import Table
-from torchtd.job import Job
+from torchtd.job import DECIDING, Job
 from torchtd.predicting import predict
 from torchtd.recording import EPISODE_METRICS, mean_square
 from torchtd.rules import Rule
@@ -19,9 +19,8 @@ from torchtd.runner import Probe
 from torchtd.sweep import RESERVED, Grid
 
 WEIGHTED = ("ve", "pbe")
-METRICS = (*EPISODE_METRICS, "rms", *WEIGHTED)
-# A trainer asks for `rms_recording` only where the metrics hold "rms". This says that the user did not list it.
-WITHOUT_RMS = "without rms"
+ERRORS = ("rms", *WEIGHTED)
+METRICS = (*EPISODE_METRICS, *ERRORS)
 
 
 def parse_record(record: Any, grid: Grid) -> tuple[tuple[str, ...], dict[str, Probe]]:
@@ -44,14 +43,12 @@ def parse_record(record: Any, grid: Grid) -> tuple[tuple[str, ...], dict[str, Pr
             if not isinstance(name, str) or "/" in name or name in {*METRICS, *RESERVED, *grid.dims, *probes, ""}:
                 raise SettingError(f"record cannot use the name {name!r}: pass {{'another name': function}}")
             probes[name] = probe
-    if "rms" not in names and any(name in WEIGHTED for name in names):
-        names += ["rms", WITHOUT_RMS]
     return tuple(names), probes
 
 
-def rms_recording(job: Job, required: bool) -> tuple[dict[str, Probe], Tensor | None]:
+def error_recording(job: Job, required: bool) -> tuple[dict[str, Probe], Tensor | None]:
     """How to record the errors: by probes, or the RMS error inside the step against the values that are returned."""
-    probes, exact = ({}, None) if WITHOUT_RMS in job.metrics else _rms(job, required)
+    probes, exact = _rms(job, required) if "rms" in job.metrics or not required else ({}, None)
     return probes | _weighted(job), exact
 
 
@@ -100,7 +97,6 @@ def _rms(job: Job, required: bool) -> tuple[dict[str, Probe], Tensor | None]:
 def _linear_mean_square(job: Job, exact: Tensor) -> Probe:
     """Straight from the weights, which are often far fewer than the states."""
     from torchtd.exact.measures import Measure, by_group, weighted_error
-    from torchtd.exact.prediction import DECIDING
     from torchtd.exact.spans import feature_matrix
 
     def of(first: int) -> Measure:

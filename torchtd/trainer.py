@@ -9,14 +9,13 @@ from torch import Tensor
 
 from torchtd.engines import Engine
 from torchtd.gathering import Arrays
-from torchtd.job import Job
-from torchtd.metrics import rms_recording
+from torchtd.job import DECIDING, Job
+from torchtd.metrics import ERRORS, error_recording
 from torchtd.options import Options
 from torchtd.runner import Batch, Probe, engine_for, first_reading, weights_of
 from torchtd.variant import Variant
 
 SUMMARY_BYTES = 64  # of a learner's counters, greedy return and number
-EXACT_VALUES_DEPEND_ON = ("env",), ("policy",), ("features",), ("rule", "gamma"), ("rule", "target")
 
 
 class Trainer:
@@ -25,8 +24,8 @@ class Trainer:
     def __init__(self, job: Job, options: Options, probes: Mapping[str, Probe], keeps_state: bool) -> None:
         self.job, self.probes, self._keeps_state = job, probes, keeps_state
         self._engine_name, self._keeps_weights = options.engine, options.keep_values
-        self._rms_required = options.record is not None
-        self._has_rms = "rms" in job.metrics or (options.record is None and not job.n_actions)
+        self._errors_required = options.record is not None
+        self._has_errors = any(name in ERRORS for name in job.metrics) or (options.record is None and not job.n_actions)
         self._engines: dict[tuple[int, bool], Engine] = {}
         self._first: tuple[range, dict[str, Probe], Tensor | None] | None = None
         few = job.part(range(1)).miniature(2, 1)
@@ -34,8 +33,10 @@ class Trainer:
         self.shapes = {name: array.shape[1:] for name, array in weights.items()}
         self.weight_bytes = sum(array[0].nbytes for array in weights.values())
         curve_bytes = job.bins * job.dtype.itemsize
-        self.kept_bytes = SUMMARY_BYTES + curve_bytes * (len(job.metrics) + len(probes) + self._has_rms + keeps_state)
-        self.batch_bytes = few.state.bytes_per_learner + self.kept_bytes + self._has_rms * self.weight_bytes
+        self.kept_bytes = SUMMARY_BYTES + curve_bytes * (
+            len(job.metrics) + len(probes) + self._has_errors + keeps_state
+        )
+        self.batch_bytes = few.state.bytes_per_learner + self.kept_bytes + self._has_errors * self.weight_bytes
         if keeps_state:
             tied = sum(slot[0].nbytes for slot in few.recorder.of_this_budget)
             self.kept_bytes += few.state.bytes_per_learner - self.weight_bytes - tied
@@ -43,10 +44,10 @@ class Trainer:
     def check(self, first: range, alone: bool, runs_here: bool) -> None:
         """Raise now what a later part would. `alone` says that the rows `first` are the whole run."""
         job = self.job
-        if self._has_rms and (len(first) < job.grid.size or not runs_here):
-            kinds = job.grid.groups(np.arange(job.grid.size), *EXACT_VALUES_DEPEND_ON)
+        if self._has_errors and (len(first) < job.grid.size or not runs_here):
+            kinds = job.grid.groups(np.arange(job.grid.size), *DECIDING)
             probes, exact = self._recording(job.part(np.array([group[0] for group in kinds])))
-            self._has_rms = bool(probes) or exact is not None
+            self._has_errors = bool(probes) or exact is not None
         for name, probe in () if alone else self.probes.items():
             first_reading(name, probe, weights_of(job.part(range(1)).miniature(2, 1))["weights"])
         if runs_here:
@@ -77,7 +78,7 @@ class Trainer:
         return {name: array for name, array in outcome.items() if name not in batch.weights}
 
     def _recording(self, job: Job) -> tuple[dict[str, Probe], Tensor | None]:
-        return rms_recording(job, required=self._rms_required) if self._has_rms else ({}, None)
+        return error_recording(job, required=self._errors_required) if self._has_errors else ({}, None)
 
     def _engine(self, job: Job, exact: Tensor | None) -> Engine:
         key = job.grid.size, job.level

@@ -60,7 +60,7 @@ def train(
         init: The first value of every weight; or one learner's weights, or a Result whose learners to continue from.
         update: "step" applies each increment at once; "episode" applies their sum at the episode's end.
         max_episode_steps: A time limit, in place of the environment's own.
-        record: Curves to keep: "return", "length", "episodes", "rms", or functions of the weights.
+        record: Curves to keep: "return", "length", "episodes", "rms", "ve", "pbe", or functions of the weights.
         bins: The most points in a curve.
         keep_values: False keeps the curves and the greedy returns, and drops the weights.
         engine: "fused", "tensor", or "auto" for the fused engine wherever it can run the step.

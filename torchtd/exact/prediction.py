@@ -20,13 +20,12 @@ from torchtd.exact.shares import long_run_shares
 from torchtd.exact.spans import Array, Span, dense, feature_matrix, is_partition, require_room, scaled_rows
 from torchtd.exact.values import MAX_HORIZON
 from torchtd.exact.visits import NEGLIGIBLE
-from torchtd.job import Settings
+from torchtd.job import DECIDING, Settings
 from torchtd.policies import Policy, table_by_state
 from torchtd.predicting import AT_ONCE, values_at
 from torchtd.sweep import Grid
 
 SINGULAR = 1e-12
-DECIDING = ("env",), ("policy",), ("features",), ("max_episode_steps",), ("rule", "gamma"), ("rule", "target")
 
 
 class Prediction:
