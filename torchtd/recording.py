@@ -97,7 +97,7 @@ class Recorder:
     def _hand_over(self, lanes: Tensor) -> None:
         for name, total in self._sums.items():
             amount = torch.where(lanes, total.get(), 0)[:, None]
-            self._totals[name].scatter_add_(1, self._place(), self._state.by_learner(amount))
+            self._state.accumulate(self._totals[name], self._place(), amount)
             total.set(0, lanes)
 
     def _end_bin(self, lanes: Tensor) -> None:

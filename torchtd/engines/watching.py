@@ -2,6 +2,8 @@
 
 import contextlib
 import random
+import sys
+import threading
 from collections import deque
 from collections.abc import Iterator
 from typing import Any
@@ -33,11 +35,23 @@ def python_state(batch: object) -> list[Any]:
 def python_unchanged(batch: object) -> Iterator[None]:
     """Refuse a step that draws from Python's or NumPy's generator, or changes an attribute of a component."""
 
+    # Other threads, such as dask's, draw from Python's generator too. Beside them, this thread's calls are watched.
+    watching, calls = threading.active_count() > 1 and sys.getprofile() is None, [0]
+
+    def watch(frame: object, event: str, called: object) -> None:
+        calls[0] += event == "c_call" and isinstance(getattr(called, "__self__", None), random.Random)
+
     def generators() -> Any:
-        return random.getstate(), list(_contents(np.random.get_state(), True, set()))
+        return calls[0] if watching else random.getstate(), list(_contents(np.random.get_state(), True, set()))
 
     drawn, held = generators(), list(_contents(batch, False, set()))
-    yield
+    if watching:
+        sys.setprofile(watch)
+    try:
+        yield
+    finally:
+        if watching:
+            sys.setprofile(None)
     if generators() != drawn:
         raise CannotFuse("the step draws from Python's or NumPy's generator: use the noise that it is given")
     if list(_contents(batch, False, set())) != held:
