@@ -4,8 +4,9 @@ from numpy.testing import assert_allclose
 
 import torchtd as td
 from tests.tasks import mdp_of
+from torchtd.sweep import repeated
 
-COUNT = 100_000
+COUNT, CPU = 100_000, torch.device("cpu")
 
 
 def shares(policy, values):
@@ -53,3 +54,36 @@ def test_an_epsilon_schedule_is_followed_and_can_be_swept():
     curve = td.train(env, td.QLearning(), policy=policy, seeds=2000, episodes=200, bins=4).curves["return"].mean("seed")
     assert curve.dims == ("epsilon_end", "episode")
     assert_allclose(curve[:, 1:], [[1 - 0.255 / 2, 1, 1], [1 - 0.6275 / 2, 0.75, 0.75]], atol=0.006)
+
+
+@pytest.mark.parametrize("temperature", [0.3, 1.0, 50.0])
+def test_softmax(temperature):
+    values = [1000.0, 1001.5, -torch.inf, 1001.5, 999.0]
+    expected = (torch.tensor(values).double() / temperature).softmax(0)
+    assert_allclose(shares(repeated(td.Softmax(temperature), COUNT, torch.float32, CPU), values), expected, atol=0.006)
+    assert_allclose(td.Softmax(temperature).fixed([values]).probabilities[0], expected, rtol=1e-11)
+
+
+@pytest.mark.parametrize(
+    ("temperature", "values", "expected"),
+    [(0, [1.0, 2.0, 2.0], [0, 0.5, 0.5]), (1, [torch.nan, 1.0, 2.0], 1 / 3), (1, [torch.inf, 1.0, 2.0], [1, 0, 0])],
+)
+def test_softmax_at_the_extremes(temperature, values, expected):
+    assert_allclose(shares(repeated(td.Softmax(temperature), COUNT, torch.float32, CPU), values), expected, atol=0.006)
+
+
+@pytest.mark.parametrize(
+    ("make", "cause"),
+    [
+        (lambda: td.Fixed([[1, 0], [1]]), "probabilities"),
+        (lambda: td.Softmax().fixed(torch.zeros(2, 2, 2)), "one learner's"),
+        (lambda: td.LinearDecay(td.LinearDecay(steps=3), steps=4), "schedule of its own"),
+        (lambda: td.VisitDecay(power=td.LinearDecay(steps=3)), "schedule of its own"),
+        (lambda: td.NStepTD(n=td.LinearDecay(4, 1, steps=3)), "cannot follow a schedule"),
+        (lambda: td.NStepTD(n=10**9), "1,000,000"),
+        (lambda: td.TD(alpha=None), "finite number"),
+    ],
+)
+def test_bad_policies_and_schedules(make, cause):
+    with pytest.raises(td.SettingError, match=cause):
+        make()

@@ -45,6 +45,7 @@ def fit(
     Args:
         update: "step" applies each increment at once, and "episode" applies their sum at the episode's end, both in
             one pass. "batch" gives the values at which repeated presentation of the whole set settles.
+        init: The first value of every weight: a number, or a sweep of them.
     """
     check_kind("episodes", episodes, Episodes, "td.Episodes.from_frame(frame)")
     check_choice("update", update, ("step", "episode", "batch"))

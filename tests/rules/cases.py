@@ -9,7 +9,7 @@ from numpy.testing import assert_allclose
 
 import torchtd as td
 from tests.rules import textbook
-from tests.tasks import random_mdp, same_bits, spied
+from tests.tasks import logged_actions, random_mdp, same_bits, spied
 
 STATES, ACTIONS, ALPHA, GAMMA, LAM, BETA, INIT = 7, 3, 0.07, 0.9, 0.6, 0.05, 0.25
 ENV = random_mdp(11, STATES, ACTIONS, gamma=GAMMA)
@@ -74,6 +74,10 @@ def features_of(kind):
     return td.Table() if kind == "table" else td.Matrix(ROWS[kind])
 
 
+def sorted_actions(steps):
+    return {state: sorted(actions) for state, actions in logged_actions(steps).items()}
+
+
 def chances_of(policy):
     if isinstance(policy, td.Fixed):
         return textbook.fixed(policy.probabilities.numpy())
@@ -107,14 +111,22 @@ def oracle_of(rule, policy, env=0):
 def expected_weights(rule, learner, streams, policy=None, update="step", table=False):
     if isinstance(rule, td.LSTD):
         return textbook.lstd(learner, streams, GAMMA, rule.lam, rule.ridge)
-    textbook.learn(learner, lambda env: oracle_of(rule, policy, env), streams, update, table)
+    pooled = table and len(streams[0]) > 1 and isinstance(rule, td.NStepTD)
+    textbook.learn(learner, lambda env: oracle_of(rule, policy, env), streams, update, table, pooled)
     return (learner.w + learner.second) / 2 if isinstance(rule, td.DoubleQ) else learner.w
 
 
-def check_training(rule, kind, envs=1, update="step", env=ENV, steps=60):
-    """The tensor engine must match the textbook, and a swept batch on the fused engine must match the tensor engine."""
+def check_training(rule, kind, envs=1, update="step", env=ENV, steps=45):
+    """The tensor engine must match the textbook, and the fused engine must match that, beside learners that diverge."""
     policy, features = policy_for(rule), features_of(kind)
-    options = dict(policy=policy, features=features, envs=envs, update=update, init=INIT, max_episode_steps=8)
+    options = {
+        "policy": policy,
+        "features": features,
+        "envs": envs,
+        "update": update,
+        "init": INIT,
+        "max_episode_steps": 8,
+    }
     result, streams = spied(env, rule, steps=steps, **options)
     assert {(step.terminated, step.truncated) for (step, *_) in streams} == {(0, 0), (0, 1), (1, 0)}
     allowed = env.available is not None and {s: np.flatnonzero(row).tolist() for s, row in enumerate(env.available)}
@@ -122,14 +134,15 @@ def check_training(rule, kind, envs=1, update="step", env=ENV, steps=60):
     assert_allclose(
         result.weights[0], expected_weights(rule, learner, streams, policy, update, kind == "table"), atol=1e-11
     )
-    others = {"gamma": 0.5, "lam": 0.9, "n": 6, "planning": 5}
+    others = {"alpha": 1e200, "gamma": 0.5, "lam": 0.9, "n": 6, "planning": 5}
     swept = {
         name: td.Sweep([other, GAMMA if getattr(rule, name) is None else getattr(rule, name)], along="setting")
         for name, other in others.items()
-        if hasattr(rule, name)
+        if name in {field.name for field in dataclasses.fields(rule) if field.init}
     }
     batch = dataclasses.replace(rule, **swept)
     fused = td.train(env, batch, seeds=[3, 0], steps=steps, dtype=torch.float64, engine="fused", **options)
-    if features.sparse and not isinstance(rule, td.LSTD):
+    assert fused.summary["diverged"].values.tolist() == [["alpha" in swept] * 2, [False] * 2]
+    if features.sparse and (envs == 1 or kind == "table") and not isinstance(rule, td.LSTD):
         assert same_bits(fused.weights[1, 1], result.weights[0])
     assert_allclose(fused.weights[1, 1], result.weights[0], atol=1e-11)

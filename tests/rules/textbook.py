@@ -257,12 +257,15 @@ def lstd(learner, streams, gamma, lam, ridge):
     return np.linalg.solve(a, b)
 
 
-def learn(learner, make_rule, streams, update="step", table=False):
-    """`streams[t][e]` is the step of `make_rule(e)` at time t. `update="batch"` returns the sums, and applies none."""
+def learn(learner, make_rule, streams, update="step", table=False, pooled=False):
+    """`streams[t][e]` is the step of `make_rule(e)` at time t. `update="batch"` returns the sums, and applies none.
+
+    Each environment's first changes are averaged, then their second ones, and so on; or with `pooled`, all as one.
+    """
     rules, pending = [make_rule(env) for env in range(len(streams[0]))], defaultdict(float)
     for steps in streams:
         changing = [rule(learner, step) for rule, step in zip(rules, steps, strict=True)]
-        for together in itertools.zip_longest(*changing):
+        for together in [[*itertools.chain(*changing)]] if pooled else itertools.zip_longest(*changing):
             for name in {change.of for change in together if change}:
                 changes = [change for change in together if change and change.of == name]
                 hits = sum(np.minimum(1, np.abs(change.trace)) for change in changes)

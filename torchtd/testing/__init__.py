@@ -2,5 +2,6 @@
 
 from torchtd.testing.contract import BrokenContract
 from torchtd.testing.envs import check_env
+from torchtd.testing.rules import check_rule
 
-__all__ = ["BrokenContract", "check_env"]
+__all__ = ["BrokenContract", "check_env", "check_rule"]
