@@ -14,9 +14,9 @@ from torchtd.plot.files import picture
 
 
 @contextlib.contextmanager
-def chart(path: Path, title: str, **properties: Any) -> Iterator[Axes]:
+def chart(path: Path, title: str, width: float = 7, **properties: Any) -> Iterator[Axes]:
     """Axes to draw on. `properties` replace the plots' own labels. The lines' points are written as a table too."""
-    with picture(path) as figure:
+    with picture(path, width) as figure:
         ax = figure.add_subplot(title=title)
         yield ax
         ax.set(**properties)

@@ -106,7 +106,8 @@ def figure_6_3(folder: Path, progress: bool | None) -> Tables:
 
     early, late = returns(INTERIM_RUNS, 100), returns(10, ASYMPTOTIC_EPISODES)
     means = xarray.concat([runs.mean("seed", skipna=False) for runs in (early, late)], "episodes")
-    with chart(folder / "return.png", "Figure 6.3: TD control on the cliff", ylabel="sum of rewards per episode") as ax:
+    title = "Figure 6.3: interim and asymptotic performance on the cliff"
+    with chart(folder / "return.png", title, width=8.5, ylabel="sum of rewards per episode") as ax:
         add_notes(ax, [f"mean of {INTERIM_RUNS:,} seeds for 100 episodes, and of 10 for {ASYMPTOTIC_EPISODES:,}"])
         td.plot.error(means.assign_coords(episodes=["100", f"{ASYMPTOTIC_EPISODES:,}"]), ylim=(-160, 0), ax=ax)
     return {"interim": points(early, "alpha", interim), "asymptotic": points(late, "alpha", asymptotic)}

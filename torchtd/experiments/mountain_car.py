@@ -13,6 +13,7 @@ from torchtd.plot.style import add_notes
 
 TILINGS = 8
 RUNS = 100
+FEW = 5  # failed runs; with more, the mean of the rest would flatter a step size
 
 
 def alphas(low: float, high: float, step: float = 0.1) -> td.Sweep:
@@ -47,7 +48,9 @@ def early_scores(
             scores = td.analysis.score(drive(rule, episodes, progress), metric, over="mean")
             lines[name] = scores.assign_coords(alpha=scores.alpha * TILINGS)
             td.plot.error(lines[name], ylim=ylim, label=label.format(name), ax=ax)
-            if scores.isnull().any():
-                ax.plot(lines[name].alpha, scores.mean("seed"), ":", color=ax.lines[-1].get_color())
-                add_notes(ax, ["dotted: the mean of the other learners"])
+            failed = scores.isnull().sum("seed")
+            if ((failed > 0) & (failed <= FEW)).any():
+                others = scores.mean("seed").where(failed <= FEW)
+                ax.plot(lines[name].alpha, others, ":", color=ax.lines[-1].get_color())
+                add_notes(ax, [f"dotted: the mean of the other learners, where no more than {FEW} failed"])
     return lines
