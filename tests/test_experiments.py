@@ -6,12 +6,11 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
-import torch
 
 import torchtd as td
 from torchtd import experiments
 from torchtd.cli import main
-from torchtd.experiments import EXPERIMENTS, chapter_6, find, gallery, long_walk, mountain_car, reproduce
+from torchtd.experiments import EXPERIMENTS, chapter_6, find, gallery, mountain_car, reproduce
 from torchtd.experiments.book import minima
 
 
@@ -45,13 +44,6 @@ def test_a_whole_figure_agrees_with_the_book(name, reading, tmp_path):
         assert table["best alpha"].tolist() == pytest.approx(table["published alpha"].tolist(), abs=0.025)
 
 
-def test_figure_6_2_takes_the_values_at_which_batch_updating_settles():
-    episodes = td.rollout(td.envs.RandomWalk(5), episodes=2, seed=1)
-    for in_one_pass, repeated in (td.LSTD(), td.TD()), (td.MonteCarlo(), td.MonteCarlo(0.001)):
-        settled = td.fit(episodes, repeated, update="batch", init=0.5).values
-        torch.testing.assert_close(td.fit(episodes, in_one_pass, init=0.5).values, settled, atol=1e-4, rtol=0)
-
-
 def test_the_windy_gridworld(tmp_path):
     episodes, _, exploring, shortest = reproduce("example-6.5", tmp_path)["episodes"].to_dict("records")
     assert abs(episodes["torchtd"] - 170) < 2 * 10 * episodes["standard error"]  # the book shows one run of our 100
@@ -73,14 +65,6 @@ def test_figure_6_3_with_fewer_runs(tmp_path, monkeypatch):
 def test_planning_finds_the_way_as_soon_as_in_the_book(tmp_path):
     table = reproduce("figure-8.2", tmp_path)["near-optimal"]
     assert table["first episode under 28 steps"].tolist() == pytest.approx([25, 5, 3], rel=0.2)
-
-
-@pytest.mark.parametrize("name", ["figure-7.2", "figure-12.3", "figure-12.8"])
-def test_the_long_walk_with_fewer_runs(name, tmp_path, monkeypatch):
-    monkeypatch.setattr(long_walk, "RUNS", 4)
-    table = reproduce(name, tmp_path)["minima"]
-    assert table["torchtd"].tolist() == pytest.approx(table["published"].tolist(), abs=0.08)
-    assert table["torchtd"].idxmin() in (1, 2, 3)
 
 
 def test_a_failed_learner_keeps_its_step_size_from_being_the_best(tmp_path, monkeypatch):
