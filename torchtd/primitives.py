@@ -17,12 +17,15 @@ from torchtd.state import State, free_bytes, readable
 EntryUpdate = Callable[..., Sequence[Tensor]]
 # (number, going), both [lane]. It must change nothing where `going` is false.
 Round = Callable[[Tensor, Tensor], None]
+# () -> (where it applies, the answer there)
+Shortcut = Callable[[], tuple[Tensor, Tensor]]
 
 
 class Twin(Protocol):
     def when(self, mask: Tensor, block: Callable[[Tensor], None]) -> None: ...
     def repeat(self, count: Tensor, block: Round, rare: bool, most: int | None) -> None: ...
     def in_range(self, index: Tensor, size: int, message: str) -> Tensor: ...
+    def shortcut(self, general: Tensor, quick: Shortcut) -> Tensor: ...
     def make_room(self, length: Tensor, tensors: Sequence[Tensor]) -> None: ...
     def find(self, lists: "Lists", key: Tensor, where: Tensor) -> Tensor: ...
     def each(self, lists: "Lists", update: EntryUpdate, where: Tensor) -> None: ...
@@ -61,6 +64,14 @@ def in_range(index: Tensor, size: int, what: str) -> Tensor:
     if low < 0 or high >= size:
         raise OutOfRange(message)
     return index
+
+
+def shortcut(general: Tensor, quick: Shortcut) -> Tensor:
+    """Return `general`. `quick` must give the same where it applies, which is nearly always.
+
+    Code for a single lane then computes `general` only elsewhere. Vectors and tensors never take the shortcut.
+    """
+    return recorder.shortcut(general, quick) if (recorder := twin.get()) else general
 
 
 class Lists:

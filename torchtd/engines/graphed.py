@@ -155,6 +155,9 @@ class _NoWaiting:
         for number in range(most):
             block(torch.full_like(count, number), count > number)
 
+    def shortcut(self, general: Tensor, quick: primitives.Shortcut) -> Tensor:
+        return general
+
     def in_range(self, index: Tensor, size: int, message: str) -> Tensor:
         safe = index.clamp(0, size - 1)
         self._fault_if(safe != index, message)

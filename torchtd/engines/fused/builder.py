@@ -114,6 +114,10 @@ class Builder:
             self.store(yes, chosen)
         return self.load(no.type, chosen)
 
+    def shortcut(self, applies: Typed, quick: Typed, general: Typed) -> Typed:
+        """LLVM moves the work of `general` into the branch that needs it."""
+        return general if applies.width > 1 else self.rarely(self.binary("xor", applies, 1), general, quick)
+
     def call(self, type: str, function: str, *args: Typed) -> Typed:
         self._declarations.setdefault(function, f"declare {type} @{function}({', '.join(arg.type for arg in args)})")
         instruction = f"call {type} @{function}({', '.join(map(str, args))})"

@@ -42,6 +42,8 @@ def arithmetic(code: Builder, kind: str, dtype: torch.dtype, operand: torch.dtyp
         return code.select(*args)
     if kind == "rarely":
         return code.rarely(*args)
+    if kind == "shortcut":
+        return code.shortcut(*args)
     if kind == "neg":
         return code.let(args[0].type, f"fneg {args[0]}")
     if kind in elementary.FUNCTIONS:

@@ -113,6 +113,10 @@ class _Twins:
         self._tape.note("in_range", index, size, message, safe := self._blank(index))
         return safe
 
+    def shortcut(self, general: Tensor, quick: primitives.Shortcut) -> Tensor:
+        self._tape.note("shortcut", *quick(), general, either := self._blank(general))
+        return either
+
     def find(self, lists: primitives.Lists, key: Tensor, where: Tensor) -> Tensor:
         place = self._blank(key, torch.int64)
         self._tape.note("find", [lists.length, lists.keys, *lists.columns], lists.size, key, where, place)

@@ -91,6 +91,13 @@ class _Events:
         values = each(lambda value: self._program.bound(value, size, message), self._shadows.read(index))
         self._shadows.write(safe, values)
 
+    def shortcut(self, applies: Tensor, quick: Tensor, general: Tensor, either: Tensor) -> None:
+        def one(applies: Value, quick: Value, general: Value) -> Value:
+            chosen = self._program.op("shortcut", general.dtype, applies, quick.to(general.dtype), general)
+            return self._program.assume_below(chosen, self._program.ceiling(general))
+
+        self._shadows.write(either, each(one, *map(self._shadows.read, (applies, quick, general))))
+
     def find(self, tensors: Sequence[Tensor], size: int, key: Tensor, where: Tensor, place: Tensor) -> None:
         arrays = self._arrays(tensors, size)
         pairs = enumerate(zip(self._shadows.read(key), self._shadows.read(where), strict=True))

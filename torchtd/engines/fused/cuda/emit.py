@@ -61,6 +61,9 @@ class _ThreadBuilder(Builder):
     def rarely(self, mask: Typed, yes: Typed, no: Typed) -> Typed:
         return self.select(mask, yes, no)  # a GPU predicts no branches
 
+    def shortcut(self, applies: Typed, quick: Typed, general: Typed) -> Typed:
+        return general
+
 
 class _Threads(Loops):
     def __init__(self, program: Program, running: int, shared: bool) -> None:
