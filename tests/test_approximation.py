@@ -86,7 +86,7 @@ def test_dense_formulas(kind, ending):
         given = task.env, td.Matrix(X), task.policy
         assert_allclose(td.stationary(task.env, task.policy), task.mu, atol=1e-12)
         for lam in 0, 0.7, 1:
-            found = td.linear_fixed_point(*given, lam=lam, target=task.target)
+            found = td.fixed_point(*given, lam=lam, target=task.target)
             assert_allclose(found.weights, task.fixed_point(X, lam), atol=1e-8)
             assert_allclose(found.v, X @ task.fixed_point(X, lam), atol=1e-8)
         weights = np.random.default_rng(seed).normal(size=(2, 1, X.shape[1]))
@@ -130,7 +130,7 @@ class TestFixedPoint:
     @pytest.mark.parametrize("n", [13, 401])
     def test_boyans_weights(self, n, lam):
         env = td.envs.BoyanChain(n)
-        found = td.linear_fixed_point(env, td.Matrix(env.features), lam=lam)
+        found = td.fixed_point(env, td.Matrix(env.features), lam=lam)
         assert_allclose(found.weights, np.arange(2 - 2 * n, 1, 8), atol=1e-8)
 
     @pytest.mark.parametrize("limit", [None, 2, 6])
@@ -138,7 +138,7 @@ class TestFixedPoint:
         task = {"features": td.Tiles(2, 3), "max_episode_steps": limit}
         rule = td.LSTD(gamma=0.9, lam=td.Sweep([0.0, 0.8]), ridge=1e-3)
         result = td.train(WALK, rule, steps=400_000, record=[], dtype=torch.float64, **task)
-        exact = [td.linear_fixed_point(WALK, gamma=0.9, lam=lam, **task).weights for lam in (0, 0.8)]
+        exact = [td.fixed_point(WALK, gamma=0.9, lam=lam, **task).weights for lam in (0, 0.8)]
         assert_allclose(result.weights[:, 0], torch.stack(exact), atol=0.015)
 
     @pytest.mark.parametrize("limit", [None, 3])
@@ -147,7 +147,7 @@ class TestFixedPoint:
         given = {"features": td.Matrix(matrices()["tiles"]), "policy": task.policy, "max_episode_steps": limit}
         rule = td.OffPolicyTD(0.002, lam=0.7, target=task.target)
         result = td.train(task.env, rule, seeds=64, steps=200_000, record=[], **given)
-        exact = td.linear_fixed_point(task.env, lam=0.7, target=task.target, **given)
+        exact = td.fixed_point(task.env, lam=0.7, target=task.target, **given)
         standard_error = result.weights.std(0) / 8
         assert standard_error.max() < 0.01
         assert ((result.weights.mean(0) - exact.weights).abs() < 4 * standard_error).all()
@@ -155,25 +155,25 @@ class TestFixedPoint:
     def test_nearly_dependent_features_keep_their_digits(self):
         walk = td.envs.RandomWalk(200, rewards=(-1, 1), jump=20)
         same_span = td.Matrix(np.polynomial.legendre.legvander(np.linspace(-1, 1, 200), 10))
-        exact, found = (td.linear_fixed_point(walk, features) for features in (same_span, td.Polynomial(10)))
+        exact, found = (td.fixed_point(walk, features) for features in (same_span, td.Polynomial(10)))
         assert_allclose(found.v, exact.v, atol=1e-7)
         assert td.projected_error(found.weights, walk, td.Polynomial(10)) < 1e-7
 
     def test_a_large_table_stays_sparse(self):
         walk = td.envs.RandomWalk(20_001)
-        found = td.linear_fixed_point(walk, gamma=0.9, lam=0.5)
+        found = td.fixed_point(walk, gamma=0.9, lam=0.5)
         assert_allclose(found.v, td.evaluate(walk, gamma=0.9).v, atol=1e-12)
         assert td.projected_error(found.weights, walk, gamma=0.9) < 1e-12
 
     def test_states_that_look_alike_share_a_weight(self):
         env = chain((0, 1, 1), (1, 2, 1), (2, -1, 1), observations=[0, 1, 0])  # worth 3, 2 and 1
-        assert_allclose(td.linear_fixed_point(env, lam=1).v, [2, 2, 2])
-        assert_allclose(td.linear_fixed_point(env).weights, [3, 4])  # w0 = 1 + w1 / 2 and w1 = 1 + w0
+        assert_allclose(td.fixed_point(env, lam=1).v, [2, 2, 2])
+        assert_allclose(td.fixed_point(env).weights, [3, 4])  # w0 = 1 + w1 / 2 and w1 = 1 + w0
 
     def test_a_singular_update_has_none(self):
         env = td.envs.FiniteMDP(state=[0, 1], next_state=1, reward=1, gamma=0.5, max_episode_steps=1)
         with pytest.raises(td.SettingError, match="no single fixed point"):
-            td.linear_fixed_point(env, td.Matrix([[1], [2]]))
+            td.fixed_point(env, td.Matrix([[1], [2]]))
 
 
 class TestCurves:
@@ -237,13 +237,13 @@ class TestCurves:
         (lambda: td.stationary(BAIRD), "policy must be a fixed one"),
         (lambda: td.stationary(td.envs.MountainCar(), td.Uniform()), "no model"),
         (lambda: td.stationary(WALK, max_episode_steps=10**9), "at most 1,000,000"),
-        (lambda: td.linear_fixed_point(WALK, lam=td.Sweep([0, 1])), "one number as lam"),
-        (lambda: td.linear_fixed_point(WALK, gamma=2), "gamma must be between"),
-        (lambda: td.linear_fixed_point(WALK, td.Fourier(td.Sweep([1, 2]))), "one value of order"),
-        (lambda: td.linear_fixed_point(WALK, td.Tiles(100, 100)), "limit is 5,000"),
-        (lambda: td.linear_fixed_point(*ON_BAIRD, gamma=1), "never terminates"),
-        (lambda: td.linear_fixed_point(*ON_BAIRD[:2], BAIRD.target, target=BAIRD.behaviour), "policy never does"),
-        (lambda: td.linear_fixed_point(WALK, td.Function(lambda s: 1 / s[:, None])), "observation 0 are not finite"),
+        (lambda: td.fixed_point(WALK, lam=td.Sweep([0, 1])), "one number as lam"),
+        (lambda: td.fixed_point(WALK, gamma=2), "gamma must be between"),
+        (lambda: td.fixed_point(WALK, td.Fourier(td.Sweep([1, 2]))), "one value of order"),
+        (lambda: td.fixed_point(WALK, td.Tiles(100, 100)), "limit is 5,000"),
+        (lambda: td.fixed_point(*ON_BAIRD, gamma=1), "never terminates"),
+        (lambda: td.fixed_point(*ON_BAIRD[:2], BAIRD.target, target=BAIRD.behaviour), "policy never does"),
+        (lambda: td.fixed_point(WALK, td.Function(lambda s: 1 / s[:, None])), "observation 0 are not finite"),
         (lambda: td.value_error([0], chain((0, 0, 1))), "never terminates"),
         (lambda: td.value_error([0, 0], WALK), r"shape \[\.\.\., 19\]"),
         (lambda: td.value_error(WALK, [0]), "weights and then an env"),

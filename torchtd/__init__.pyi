@@ -16,7 +16,7 @@ from .exact import evaluate as evaluate
 from .exact import optimum as optimum
 from .exact import solve as solve
 from .exact.approximation import FixedPoint as FixedPoint
-from .exact.approximation import linear_fixed_point as linear_fixed_point
+from .exact.approximation import fixed_point as fixed_point
 from .exact.approximation import projected_error as projected_error
 from .exact.approximation import stationary as stationary
 from .exact.approximation import value_error as value_error

@@ -85,16 +85,13 @@ class Memory:
         dtype = state.dtype if isinstance(init, float) else None
         return Variable(state, torch.full((state.lanes, *shape), init, dtype=dtype, device=state.device))
 
-    def loop(self, most: int | None = None, rare: bool = False, visits_entries: bool = False) -> Repeat:
+    def loop(self, most: int | None = None, rare: bool = False) -> Repeat:
         """A function `repeat(count, block)`, which calls `block(number)` for each number below an environment's count.
 
         An environment whose count is used up changes nothing. Only what this memory made carries over between rounds.
-        `most` is a bound on the count, and `rare` says that it is 0 at most steps. A block may visit one of
-        `entries` in each round if `visits_entries` says so.
+        `most` is a bound on the count, and `rare` says that it is 0 at most steps.
         """
-        state, size = self._state, self.values.size
-        # Only those and pending updates grow inside a loop, and they cannot outnumber the weights.
-        bound = min(most or size, size) if visits_entries or self.values.update == "episode" else None
+        state = self._state
 
         def repeat(count: Tensor, block: Callable[[Tensor], None]) -> None:
             def one_round(number: Tensor, going: Tensor) -> None:
@@ -102,7 +99,7 @@ class Memory:
                 block(number)
 
             outer, count = state.active, count.int()
-            primitives.repeat(count if outer is None else torch.where(outer, count, 0), one_round, rare, bound)
+            primitives.repeat(count if outer is None else torch.where(outer, count, 0), one_round, rare, most)
             state.active = outer
 
         return repeat

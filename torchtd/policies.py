@@ -12,7 +12,7 @@ from torchtd.arithmetic import MOST_HALVINGS, halved
 from torchtd.envs import Environment, FiniteMDP
 from torchtd.errors import SettingError
 from torchtd.noise import Noise
-from torchtd.primitives import in_range, ordered_sum
+from torchtd.primitives import in_range, ordered_sum, shortcut
 from torchtd.sampling import Sampler
 from torchtd.settings import Component, Setting, Varying, derived, require_single, setting
 from torchtd.sweep import repeated
@@ -83,8 +83,14 @@ class EpsilonGreedy(Policy):
     epsilon: Setting = setting(0.1, low=0, high=1, help="chance of a random action")
 
     def choose(self, obs: Tensor, values: Tensor, noise: Noise) -> Tensor:
-        exploring = (noise.uniform("explore") < self.epsilon)[:, None]
-        return draw(greedy(values) | (exploring & (values != -torch.inf)), noise)
+        best, exploring, count = greedy(values), noise.uniform("explore") < self.epsilon, values.shape[1]
+
+        def only_best() -> tuple[Tensor, Tensor]:
+            marks = torch.arange(count, 2 * count, dtype=torch.int32, device=values.device)  # two sum to more than one
+            action = torch.where(best, marks, 0).sum(1, dtype=torch.int32) - count
+            return (action < count) & ~exploring, action
+
+        return shortcut(draw(best | (exploring[:, None] & (values != -torch.inf)), noise), only_best)
 
     def chances(self, obs: Tensor, values: Tensor) -> Tensor:
         epsilon = self.epsilon[:, None]

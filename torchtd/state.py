@@ -8,7 +8,7 @@ import psutil
 import torch
 from torch import Tensor
 
-from torchtd import devices, fixed_point
+from torchtd import devices, unordered_sums
 from torchtd.errors import SettingError
 
 
@@ -77,7 +77,7 @@ class State:
 
     def zeros(self, *shape: int, dtype: torch.dtype, per_learner: bool = False, open_ended: bool = False) -> Tensor:
         if self.on_cuda and self.shared and per_learner and dtype.is_floating_point:  # room to accumulate in
-            self._claim(math.prod(shape) * 8 * fixed_point.words(dtype), per_learner)
+            self._claim(math.prod(shape) * 8 * unordered_sums.words(dtype), per_learner)
         self.slots.append(Slot(self._allocate(shape, dtype, per_learner), per_learner, open_ended))
         return self.slots[-1].tensor
 
@@ -102,7 +102,7 @@ class State:
         index, amount = self.by_learner(index), self.by_learner(amount)
         atomics_round = self.on_cuda and shared.is_floating_point()  # they add in any order, and flush subnormals
         if atomics_round and self.shared:
-            fixed_point.accumulate(shared, index, amount)
+            unordered_sums.accumulate(shared, index, amount)
         elif atomics_round and index.shape[1] == 1:
             shared.scatter_(1, index, shared.gather(1, index) + amount)
         else:

@@ -12,7 +12,7 @@ from numpy.testing import assert_allclose
 import torchtd as td
 from tests.engines import mock_cuda, test_loops
 from tests.engines.families import FAMILIES, MDP, SHORT, on_cpu
-from torchtd import fixed_point
+from torchtd import unordered_sums
 from torchtd.engines import make_engine
 from torchtd.engines.fused import engine as fused
 from torchtd.errors import OutOfRange
@@ -168,7 +168,7 @@ def test_fixed_point_sums_are_accurate_in_any_order(dtype):
     amount, sums = torch.from_numpy(rng.normal(0.5, size=index.shape)).to(dtype) * scales[index], []
     for order in torch.arange(3000), torch.from_numpy(rng.permutation(3000)):
         sums.append(torch.zeros(1, len(scales), dtype=dtype))
-        fixed_point.accumulate(sums[-1], index[:, order], amount[:, order])
+        unordered_sums.accumulate(sums[-1], index[:, order], amount[:, order])
     assert sums[0][0, -1].isnan()
     assert torch.equal(sums[0][0, :-1], sums[1][0, :-1])
     exact = [math.fsum(amount[index == entry].tolist()) for entry in range(len(scales) - 1)]

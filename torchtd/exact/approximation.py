@@ -42,7 +42,7 @@ def stationary(env: Environment, policy: Any = None, *, max_episode_steps: int |
     return torch.from_numpy(problem.shares)
 
 
-def linear_fixed_point(
+def fixed_point(
     env: Environment,
     features: Features | None = None,
     policy: Any = None,
@@ -56,7 +56,7 @@ def linear_fixed_point(
 
     Where several weights give the same values it is the shortest, which learning from `init=0` reaches.
     """
-    caller = "td.linear_fixed_point"
+    caller = "td.fixed_point"
     _check_fraction("lam", lam, caller)
     problem = _problem(caller, env, features, policy, gamma, target, max_episode_steps)
     weights = problem.fixed_point(float(lam))

@@ -73,7 +73,7 @@ def figure_9_10(folder: Path, progress: bool | None) -> dict[str, pd.DataFrame]:
 def _staircase(ax: Axes, rule: td.Rule, lam: float, published: float, progress: bool | None) -> pd.DataFrame:
     """One long run with ten groups, beside the point at which TD(λ) settles."""
     result = td.train(WALK, rule, features=GROUPS, episodes=100_000, record=[], progress=progress)
-    settled = td.linear_fixed_point(WALK, GROUPS, lam=lam)
+    settled = td.fixed_point(WALK, GROUPS, lam=lam)
     ax.plot(STATES, td.evaluate(WALK).v, color="#D55E00", label="true value")
     ax.plot(STATES, result.values[0], color="#0072B2", label="learnt")
     ax.plot(STATES, settled.v, ":", color="black", label="exact fixed point")

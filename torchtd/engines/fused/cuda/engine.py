@@ -8,7 +8,7 @@ from weakref import WeakKeyDictionary
 
 import torch
 
-from torchtd import fixed_point
+from torchtd import unordered_sums
 from torchtd.engines import cuda_graphs
 from torchtd.engines.base import Miniature, Steppable, now_and_then
 from torchtd.engines.fused.cuda import emit
@@ -63,7 +63,7 @@ class _Launcher:
         zeros = functools.partial(torch.zeros, dtype=torch.int64, device=state.device)
         summed = [state.slots[array].tensor for array in kernel.source.summed]
         self._fault, self._scratch = zeros(1), zeros(state.lanes * kernel.source.scratch // 8 + 1)
-        self._workspaces = [zeros(tensor.numel(), fixed_point.words(tensor.dtype)) for tensor in summed]
+        self._workspaces = [zeros(tensor.numel(), unordered_sums.words(tensor.dtype)) for tensor in summed]
         self._arrays: Arrays = []  # of the last chunk
 
     def advance(self, arrays: Arrays, seconds: float) -> int:

@@ -1,10 +1,10 @@
-"""`fixed_point.accumulate` for threads that share an array, as three stages with whole-number atomics."""
+"""`unordered_sums.accumulate` for threads that share an array, as three stages with whole-number atomics."""
 
 import functools
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from torchtd import fixed_point
+from torchtd import unordered_sums
 from torchtd.engines.fused.builder import Typed, constant
 from torchtd.engines.fused.formulas import Number
 from torchtd.engines.fused.lanes import Block
@@ -20,7 +20,7 @@ class _Term(NamedTuple):
 
 
 class SharedBlock(Block):
-    """One lane, whose neighbours run at the same time. A workspace has `fixed_point.words` for each entry, all zero."""
+    """One lane, whose neighbours run at the same time. A workspace has `unordered_sums.words` for each entry, all zero."""
 
     def __init__(self, loops: Loops, lane: Typed, learner: Typed) -> None:
         super().__init__(loops.code, loops.arguments, 1, lane, constant("i64", 1), learner)
@@ -40,7 +40,7 @@ class SharedBlock(Block):
         entry = code.binary("udiv", distance, spec.dtype.itemsize)
         code.store(entry, self._entry(term))
         code.store(value, self._amount(term))
-        _, exponent, smallest = fixed_point.LAYOUTS[spec.dtype]
+        _, exponent, smallest = unordered_sums.LAYOUTS[spec.dtype]
         unit = (Number(code, value).bits() & exponent).convert("zext", "i64")
         with code.only_if(Number(code, value).binary("fcmp une", 0).value):
             code.atomic("max", self._word(array, entry, 0), unit.apply("smax", unit.like(smallest)).value)
@@ -61,7 +61,7 @@ class SharedBlock(Block):
         rest = amount / self._as_real(self.code.load("i64", self._word(term.array, entry, 0)), amount)
         rest = rest.like(0).but(rest.equals(rest), rest)
         for limb in self._limbs(term):
-            rest = rest * 2.0**fixed_point.LIMB
+            rest = rest * 2.0**unordered_sums.LIMB
             digits = rest.apply("roundeven")
             rest = rest - digits
             self.code.atomic("add", self._word(term.array, entry, limb), digits.convert("fptosi", "i64").value)
@@ -75,7 +75,7 @@ class SharedBlock(Block):
             for limb in self._limbs(term):
                 word = self._word(term.array, entry, limb)
                 total += Number(code, code.load("i64", word)).convert("sitofp", real) * 2.0 ** (
-                    -fixed_point.LIMB * limb
+                    -unordered_sums.LIMB * limb
                 )
                 code.store(zero, word)
             at = code.offset(real, self.arguments[term.array].pointer, entry)
@@ -85,10 +85,10 @@ class SharedBlock(Block):
         return Number(self.code, unit).convert("trunc", like.format.whole).convert("bitcast", like.value.type)
 
     def _limbs(self, term: _Term) -> range:
-        return range(1, fixed_point.words(self.arguments[term.array].spec.dtype))
+        return range(1, unordered_sums.words(self.arguments[term.array].spec.dtype))
 
     def _word(self, array: int, entry: Typed, word: int) -> Typed:
-        code, words = self.code, fixed_point.words(self.arguments[array].spec.dtype)
+        code, words = self.code, unordered_sums.words(self.arguments[array].spec.dtype)
         return code.offset("i64", self.workspaces[array], code.binary("add", code.binary("mul", entry, words), word))
 
     def _entry(self, term: _Term) -> Typed:
