@@ -8,7 +8,7 @@ import torch
 import torchtd as td
 from tests.tasks import random_mdp
 from tests.test_sweeps import assert_same
-from torchtd import checkpoints
+from torchtd.running import checkpoints
 
 distributed = pytest.importorskip("distributed")
 

@@ -5,7 +5,7 @@ import pytest
 import torchtd as td
 from tests.tasks import random_mdp
 from tests.test_episodes import arrays
-from torchtd import csv_logs
+from torchtd.logs import csv_logs
 
 CLEAN = "episode,state,reward\nz,30,1\nz,4,-0.5\nz,30,3\na,10,4.5\n"
 SEMICOLONS = CLEAN.replace(",", ";")

@@ -21,9 +21,10 @@ import torchtd as td
 from scripts.own_env_and_rule import SlipperyGrid, SurpriseSarsa
 from tests.tasks import random_mdp
 from tests.test_sweeps import assert_same
-from torchtd import checkpoints, planning, storage
 from torchtd.errors import NoCheckpoint, NotSaved
-from torchtd.runner import Batch
+from torchtd.results import storage
+from torchtd.running import checkpoints, planning
+from torchtd.running.runner import Batch
 
 WALK, LONG_WALK, MDP = td.envs.RandomWalk(), td.envs.RandomWalk(99), random_mdp(0)
 RULES = td.Sweep([td.Sarsa(td.Sweep([0.1, 0.5]), lam=0.9), td.MonteCarlo()])

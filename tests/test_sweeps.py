@@ -11,7 +11,7 @@ from numpy.testing import assert_array_equal
 
 import torchtd as td
 from tests.tasks import random_mdp
-from torchtd import runner
+from torchtd.running import runner
 
 WALK, MDP = td.envs.RandomWalk(), random_mdp(0)
 ALPHAS = td.Sweep([0.1, 0.5])

@@ -10,7 +10,7 @@ from numpy.testing import assert_allclose
 import torchtd as td
 from scripts.own_env_and_rule import SlipperyGrid
 from tests.tasks import random_mdp
-from torchtd import runner
+from torchtd.running import runner
 
 WALK, TRACK = td.envs.RandomWalk(), td.envs.Racetrack(observe="position")
 

@@ -6,7 +6,6 @@ from . import plot as plot
 from . import rules as rules
 from . import testing as testing
 from .envs.base import Environment as Environment
-from .episodes import Episodes as Episodes
 from .errors import NeverTerminates as NeverTerminates
 from .errors import SettingError as SettingError
 from .errors import TorchTDError as TorchTDError
@@ -31,7 +30,9 @@ from .features import Polynomial as Polynomial
 from .features import RadialBasis as RadialBasis
 from .features import Table as Table
 from .features import Tiles as Tiles
-from .fitting import fit as fit
+from .logs.episodes import Episodes as Episodes
+from .logs.fitting import fit as fit
+from .logs.rollouts import rollout as rollout
 from .memory import Memory as Memory
 from .noise import Noise as Noise
 from .policies import EpsilonGreedy as EpsilonGreedy
@@ -39,9 +40,9 @@ from .policies import Fixed as Fixed
 from .policies import Policy as Policy
 from .policies import Softmax as Softmax
 from .policies import Uniform as Uniform
-from .result import Result as Result
-from .resuming import resume as resume
-from .rollouts import rollout as rollout
+from .results.result import Result as Result
+from .results.storage import load as load
+from .results.storage import save as save
 from .rules import GTD2 as GTD2
 from .rules import LSTD as LSTD
 from .rules import TD as TD
@@ -64,6 +65,8 @@ from .rules import Sarsa as Sarsa
 from .rules import TraceRule as TraceRule
 from .rules import Transition as Transition
 from .rules import TreeBackup as TreeBackup
+from .running.resuming import resume as resume
+from .running.training import train as train
 from .schedules import ExponentialDecay as ExponentialDecay
 from .schedules import InverseDecay as InverseDecay
 from .schedules import LinearDecay as LinearDecay
@@ -71,7 +74,4 @@ from .schedules import Schedule as Schedule
 from .schedules import VisitDecay as VisitDecay
 from .settings import Sweep as Sweep
 from .settings import setting as setting
-from .storage import load as load
-from .storage import save as save
-from .training import train as train
 from .weights import Weights as Weights

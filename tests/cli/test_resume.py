@@ -7,8 +7,8 @@ import pytest
 import torch
 
 import torchtd as td
-from torchtd.checkpoints import Checkpoints
 from torchtd.cli import main
+from torchtd.running.checkpoints import Checkpoints
 
 TRAIN = ["train", "mine:Corridor", "q-learning", "--wind", "0,0.3", "--seeds", "2", "--engine", "fused"]
 

@@ -11,7 +11,7 @@ from torchtd.analysis.estimates import check_enough
 from torchtd.analysis.intervals import STATISTICS, Interval, centre
 from torchtd.analysis.scores import Scores, by_run, merit, score, searches, select, settings_of
 from torchtd.errors import SettingError, warn
-from torchtd.result import Result
+from torchtd.results.result import Result
 from torchtd.settings import check_choice
 from torchtd.sweep import seed_axis
 
@@ -145,7 +145,7 @@ def best(
 
 
 def _train_again(arguments: dict[str, Any]) -> Result:
-    from torchtd.training import train
+    from torchtd.running.training import train
 
     try:
         return train(**arguments)

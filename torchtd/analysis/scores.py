@@ -8,7 +8,7 @@ import numpy as np
 from torchtd.analysis.intervals import blocks, centre
 from torchtd.axes import Axis
 from torchtd.errors import SettingError
-from torchtd.result import Result
+from torchtd.results.result import Result
 from torchtd.settings import check_choice, check_kind, plain
 
 if TYPE_CHECKING:

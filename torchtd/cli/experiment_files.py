@@ -9,7 +9,6 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from torchtd.acting import fit_together
 from torchtd.cli.building import Builder, names_in, naming
 from torchtd.cli.names import PARTS, Imports, kind_of
 from torchtd.cli.options import Training, keywords
@@ -19,8 +18,9 @@ from torchtd.cli.search import Search
 from torchtd.envs.base import check_env
 from torchtd.errors import SettingError
 from torchtd.job import Settings
-from torchtd.metrics import parse_record
-from torchtd.options import budget_of
+from torchtd.results.options import budget_of
+from torchtd.running.acting import fit_together
+from torchtd.running.metrics import parse_record
 from torchtd.settings import given_fields
 from torchtd.sweep import Grid, seed_axis
 

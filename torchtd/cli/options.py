@@ -9,7 +9,7 @@ import torch
 from torchtd.cli.building import Builder
 from torchtd.cli.fields import guessed
 from torchtd.engines import ENGINES
-from torchtd.metrics import METRICS
+from torchtd.running.metrics import METRICS
 from torchtd.settings import check_choice, choice, given_fields, is_number, setting
 
 

@@ -5,16 +5,16 @@ from pathlib import Path
 from typing import Any
 
 import torchtd as td
-from torchtd import storage
-from torchtd.checkpoints import pending_plan
 from torchtd.cli import run
 from torchtd.cli.building import Builder
 from torchtd.cli.names import PARTS, Imports
 from torchtd.cli.options import Training, keywords
 from torchtd.cli.parsing import Parser
 from torchtd.cli.running import add_import, add_oversight, is_begun, oversight, report, resumable
-from torchtd.describing import BUILT_IN, Unloaded, is_built_in
 from torchtd.errors import SettingError
+from torchtd.results import storage
+from torchtd.results.describing import BUILT_IN, Unloaded, is_built_in
+from torchtd.running.checkpoints import pending_plan
 from torchtd.settings import Component, changed
 
 

@@ -15,10 +15,10 @@ from torchtd.cli.options import Training
 from torchtd.cli.output import add_output, folder_for, folder_name, stacked
 from torchtd.cli.parsing import Parser
 from torchtd.cli.running import add_import, add_oversight, is_begun, oversight, report, resumable
-from torchtd.describing import is_built_in
-from torchtd.exporting import write_csv
 from torchtd.folders import claimed, held
-from torchtd.storage import reading
+from torchtd.results.describing import is_built_in
+from torchtd.results.exporting import write_csv
+from torchtd.results.storage import reading
 
 DESCRIPTION = """Train every environment of an experiment file with every rule. Flags override the file.
 

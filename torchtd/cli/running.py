@@ -13,9 +13,9 @@ from torchtd.cli.names import Imports
 from torchtd.cli.output import add_quiet, show
 from torchtd.cli.parsing import Parser
 from torchtd.errors import NoCheckpoint, NotSaved, SettingError
-from torchtd.exporting import write_csv
 from torchtd.folders import PLAN, UNFINISHED
-from torchtd.storage import RUN
+from torchtd.results.exporting import write_csv
+from torchtd.results.storage import RUN
 
 CONNECT_WITHIN = 10  # seconds
 

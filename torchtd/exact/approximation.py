@@ -7,16 +7,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchtd.acting import fit_together
-from torchtd.describing import require_loaded
 from torchtd.envs.base import Environment, check_env, model_of, time_limit
 from torchtd.errors import SettingError
 from torchtd.exact.prediction import Prediction, measures
 from torchtd.features import Features
 from torchtd.job import Settings
 from torchtd.policies import Uniform, as_policy, check_fixed, sees_states
-from torchtd.result import Result
+from torchtd.results.describing import require_loaded
+from torchtd.results.result import Result
 from torchtd.rules import OffPolicyTD
+from torchtd.running.acting import fit_together
 from torchtd.settings import check_number, is_number, require_single
 
 if TYPE_CHECKING:

@@ -8,7 +8,7 @@ from scipy import sparse
 from torch import Tensor
 
 from torchtd.exact.spans import Array, is_partition, scaled_rows
-from torchtd.predicting import AT_ONCE
+from torchtd.results.predicting import AT_ONCE
 
 Measure = Callable[[Tensor], Tensor]  # from weights [learner, weight] to a number for each, on the CPU
 FEW = 512  # dense features, up to which an error is reduced to a square matrix

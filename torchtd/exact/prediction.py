@@ -22,7 +22,7 @@ from torchtd.exact.values import MAX_HORIZON
 from torchtd.exact.visits import NEGLIGIBLE
 from torchtd.job import DECIDING, Settings
 from torchtd.policies import Policy, table_by_state
-from torchtd.predicting import AT_ONCE, values_at
+from torchtd.results.predicting import AT_ONCE, values_at
 from torchtd.sweep import Grid
 
 SINGULAR = 1e-12

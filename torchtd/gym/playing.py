@@ -10,7 +10,7 @@ from torchtd.errors import SettingError
 from torchtd.exact import Solution
 from torchtd.features import Table
 from torchtd.policies import Fixed, as_policy, greedy
-from torchtd.result import Result
+from torchtd.results.result import Result
 
 Chances = Callable[[np.ndarray], np.ndarray]  # from a batch of observations to weights [observation, action]
 

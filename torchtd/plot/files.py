@@ -12,7 +12,7 @@ from torchtd.envs import Racetrack
 from torchtd.features import Features
 from torchtd.plot import learning, racetrack, sweeps
 from torchtd.plot.style import label_of
-from torchtd.result import Result
+from torchtd.results.result import Result
 
 
 @contextlib.contextmanager

@@ -22,7 +22,7 @@ from torchtd.plot.lines import (
     usual_top,
 )
 from torchtd.plot.style import finish
-from torchtd.result import Result
+from torchtd.results.result import Result
 
 
 def curves(

@@ -47,7 +47,7 @@ class NStepTD(Rule):
     def memory(self, new: Memory) -> dict[str, Any]:
         most = largest_count("n", self.n, MAX_N, low=1)
         pool = _Pool(new) if new.tabular and new.values.state.shared and new.values.update == "step" else None
-        loops = {"repeat": new.loop(), "flush": new.loop(most, rare=pool is None, visits_entries=pool is not None)}
+        loops = {"repeat": new.loop(), "flush": new.loop(most, rare=pool is None)}
         return {"past": new.history(most), "total": new.variable(), "pool": pool} | loops
 
     def update(

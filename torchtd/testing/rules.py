@@ -13,12 +13,12 @@ from torchtd.envs import Environment, FiniteMDP
 from torchtd.errors import CannotFuse, OutOfRange
 from torchtd.features import Features
 from torchtd.policies import Policy, Uniform
-from torchtd.result import Result
+from torchtd.results.result import Result
 from torchtd.rules import Rule, Transition
+from torchtd.running.training import train
 from torchtd.settings import changed, check_kind, require_single
 from torchtd.state import where_rows
 from torchtd.testing.contract import BrokenContract, checking
-from torchtd.training import train
 
 SEEDS, STEPS, EPISODES, TIME_LIMIT = 12, 16, 3, 5
 

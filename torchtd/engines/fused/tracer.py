@@ -82,6 +82,9 @@ class _Events:
             self._shadows.write(number, rounds)
             self._shadows.write(going, each(Value.__lt__, rounds, counts))
             self.until_end()
+        ops = self._program.ops
+        if not any(op.kind in ("find", "room") for op in ops[opener.number :]):  # then one kernel serves any bound
+            ops[opener.number] = ops[opener.number]._replace(detail=Loop(rare, None))
 
     def make_room(self, tensors: Sequence[Tensor]) -> None:
         for lane, value in enumerate(self._shadows.read(tensors[0])[:, 0]):

@@ -17,7 +17,7 @@ from torchtd.plot.racetrack.cars import Cars
 from torchtd.plot.racetrack.lines import CAR
 from torchtd.plot.racetrack.maps import by_state, draw_map, map_size
 from torchtd.policies import greedy
-from torchtd.result import Result
+from torchtd.results.result import Result
 from torchtd.settings import check_count, check_kind
 
 FRAMES_A_MOVE, FRAME_MS, DPI = 3, 40, 80

@@ -10,15 +10,15 @@ from matplotlib.figure import Figure
 
 from torchtd.envs import Racetrack
 from torchtd.envs.racetrack.driving import MOVED
-from torchtd.episodes import Episodes
 from torchtd.errors import SettingError
+from torchtd.logs.episodes import Episodes
 from torchtd.plot.racetrack.cars import Cars, Move
 from torchtd.plot.racetrack.maps import draw_map, map_size
 from torchtd.plot.style import new_figure
 from torchtd.policies import Policy
+from torchtd.results.variant import GREEDY_HORIZON
 from torchtd.settings import check_kind
 from torchtd.sweep import check_seed
-from torchtd.variant import GREEDY_HORIZON
 
 CAR = "#d55e00"
 MOST_EPISODES, PAGE_WIDTH = 64, 13  # inches

@@ -20,7 +20,7 @@ class _Term(NamedTuple):
 
 
 class SharedBlock(Block):
-    """One lane, whose neighbours run at the same time. A workspace has `unordered_sums.words` for each entry, all zero."""
+    """One lane, whose neighbours run at the same time. A workspace has `unordered_sums.words` zeros an entry."""
 
     def __init__(self, loops: Loops, lane: Typed, learner: Typed) -> None:
         super().__init__(loops.code, loops.arguments, 1, lane, constant("i64", 1), learner)

@@ -9,17 +9,17 @@ from typing import Any
 
 import torch
 
-from torchtd import storage
-from torchtd.checkpoints import pending_plan
-from torchtd.describing import alike
 from torchtd.devices import plain_tensors
 from torchtd.errors import SettingError, warn
-from torchtd.executing import execute
-from torchtd.extending import Earlier
 from torchtd.folders import held
-from torchtd.options import Callback, Options, Oversight, budget_of
-from torchtd.planning import Plan
-from torchtd.result import Result
+from torchtd.results import storage
+from torchtd.results.describing import alike
+from torchtd.results.options import Callback, Options, Oversight, budget_of
+from torchtd.results.result import Result
+from torchtd.running.checkpoints import pending_plan
+from torchtd.running.executing import execute
+from torchtd.running.extending import Earlier
+from torchtd.running.planning import Plan
 from torchtd.settings import changed
 
 OWN = ("env", "rule", "policy", "features", "record")

@@ -5,8 +5,8 @@ import dataclasses
 import numpy as np
 import torch
 
-from torchtd.gathering import Arrays, Part, under
-from torchtd.result import Result
+from torchtd.results.result import Result
+from torchtd.running.gathering import Arrays, Part, under
 
 MEANS = ("return", "length")
 

@@ -8,13 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from torchtd.checkpoints import Checkpoints
-from torchtd.extending import Earlier
-from torchtd.gathering import Arrays, Gathered, Part
-from torchtd.planning import Plan
-from torchtd.progress import progress_bar
-from torchtd.result import Result
-from torchtd.runner import Batch
+from torchtd.results.result import Result
+from torchtd.running.checkpoints import Checkpoints
+from torchtd.running.extending import Earlier
+from torchtd.running.gathering import Arrays, Gathered, Part
+from torchtd.running.planning import Plan
+from torchtd.running.progress import progress_bar
+from torchtd.running.runner import Batch
 from torchtd.settings import plain
 
 
@@ -73,7 +73,7 @@ class _Execution:
         return start.rows(trainer.job.grid.part(part.learners), trainer.shapes) if start else {}
 
     def _run_on(self, client: Any) -> None:
-        from torchtd import cluster  # dask is loaded only here
+        from torchtd.running import cluster  # dask is loaded only here
 
         cluster.size_shards(client, self._plan, self._tick)
         arriving = cluster.run_shards(client, self._plan, self._parts(), self._origin, self._tick)

@@ -10,14 +10,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchtd import exporting
 from torchtd.errors import SettingError
 from torchtd.job import Settings
-from torchtd.options import MAX_ENVS, Options
 from torchtd.policies import EpsilonGreedy, Fixed
+from torchtd.results import exporting
+from torchtd.results.options import MAX_ENVS, Options
+from torchtd.results.variant import Variant
 from torchtd.settings import check_count
 from torchtd.sweep import Grid
-from torchtd.variant import Variant
 
 if TYPE_CHECKING:
     import pandas
@@ -215,7 +215,7 @@ class Result:
         exporting.write_csv(self.to_frame(what), path)
 
     def _greedy(self, episodes: int | None) -> np.ndarray:
-        from torchtd.greedy_play import played_returns  # it builds on results itself
+        from torchtd.running.greedy_play import played_returns  # it builds on results itself
 
         self._require_actions("greedy_return()")
         found, diverged = np.full((2, self.grid.size), np.nan), self.summary_arrays["diverged"]

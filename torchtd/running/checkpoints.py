@@ -16,14 +16,14 @@ from typing import Any
 
 from safetensors import SafetensorError, safe_open
 
-from torchtd import storage
-from torchtd.describing import Describer, Rebuilder
 from torchtd.errors import NoCheckpoint, SettingError
 from torchtd.folders import PLAN, UNFINISHED, flush
-from torchtd.gathering import Arrays, Part
-from torchtd.interrupts import Interrupts
-from torchtd.planning import Plan
-from torchtd.result import Result
+from torchtd.results import storage
+from torchtd.results.describing import Describer, Rebuilder
+from torchtd.results.result import Result
+from torchtd.running.gathering import Arrays, Part
+from torchtd.running.interrupts import Interrupts
+from torchtd.running.planning import Plan
 
 EVERY = 30.0  # seconds
 TIMES_LONGER = 25  # by default the run goes on this much longer than its last checkpoint took

@@ -15,15 +15,15 @@ import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 
-from torchtd.describing import Describer, Rebuilder, is_built_in, labels_json
 from torchtd.errors import NotSaved, SettingError
 from torchtd.folders import PLAN, UNFINISHED, claimed, flush
-from torchtd.gathering import Arrays, under
 from torchtd.job import Settings
-from torchtd.options import Options
-from torchtd.result import Result
+from torchtd.results.describing import Describer, Rebuilder, is_built_in, labels_json
+from torchtd.results.options import Options
+from torchtd.results.result import Result
+from torchtd.results.variant import Variant
+from torchtd.running.gathering import Arrays, under
 from torchtd.sweep import Axis, Grid
-from torchtd.variant import Variant
 
 FORMAT = 1
 RUN, CURVES, SUMMARY, TENSORS, STATE = "run.json", "curves.nc", "summary.nc", "weights.safetensors", "state.safetensors"

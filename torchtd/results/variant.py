@@ -14,7 +14,7 @@ from torchtd.errors import SettingError
 from torchtd.features import Features, Table
 from torchtd.job import Settings
 from torchtd.policies import greedy
-from torchtd.predicting import predict, values_at
+from torchtd.results.predicting import predict, values_at
 from torchtd.sweep import Grid
 
 GREEDY_HORIZON = 1_000  # steps, where the task has no time limit

@@ -13,9 +13,9 @@ from torchtd.devices import plain_tensors
 from torchtd.engines import ENGINES, make_engine
 from torchtd.envs import Environment, FiniteMDP
 from torchtd.envs.base import check_env, time_limit
-from torchtd.episodes import Episodes
 from torchtd.errors import NeverTerminates, OutOfRange, SettingError
 from torchtd.experience import Simulation
+from torchtd.logs.episodes import Episodes
 from torchtd.noise import Noise
 from torchtd.policies import (
     Fixed,

@@ -19,10 +19,10 @@ from distributed.protocol import pickle  # it can send classes that exist in a s
 from torchtd.devices import check_device, plain_tensors
 from torchtd.engines.base import REPORT_EVERY
 from torchtd.errors import forwarded, warn
-from torchtd.gathering import CPU, Arrays, Part
-from torchtd.planning import SLICE_BYTES, USABLE, Plan, busy_size
+from torchtd.running.gathering import CPU, Arrays, Part
+from torchtd.running.planning import SLICE_BYTES, USABLE, Plan, busy_size
+from torchtd.running.trainer import Trainer
 from torchtd.state import free_bytes
-from torchtd.trainer import Trainer
 
 SHARDS_A_WORKER = 8  # so that the workers end together, and little is lost with one of them
 AT_ONCE = 3  # shards handed out for each worker's thread

@@ -11,12 +11,12 @@ from torchtd.engines import ENGINES
 from torchtd.envs.base import MAX_STEPS
 from torchtd.errors import SettingError
 from torchtd.job import MAX_BINS
+from torchtd.results.starting import Start
 from torchtd.settings import Sweep, check_choice, check_count, is_number
-from torchtd.starting import Start
 from torchtd.sweep import Grid, Places
 
 if TYPE_CHECKING:
-    from torchtd.result import Result
+    from torchtd.results.result import Result
 
 MAX_ENVS = 2**24  # float32 counts the hits on one entry exactly up to here
 

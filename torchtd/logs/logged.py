@@ -8,13 +8,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchtd.episodes import UNKNOWN, Episodes
 from torchtd.errors import SettingError
 from torchtd.experience import Log, Replay
 from torchtd.features import Space
 from torchtd.job import Settings
+from torchtd.logs.episodes import UNKNOWN, Episodes
 from torchtd.noise import Noise
-from torchtd.result import logged_actions
+from torchtd.results.result import logged_actions
 from torchtd.rules import Rule
 from torchtd.rules.targets import check_target
 from torchtd.state import State

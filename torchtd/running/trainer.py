@@ -8,12 +8,12 @@ import torch
 from torch import Tensor
 
 from torchtd.engines import Engine
-from torchtd.gathering import Arrays
 from torchtd.job import DECIDING, Job
-from torchtd.metrics import ERRORS, error_recording
-from torchtd.options import Options
-from torchtd.runner import Batch, Probe, engine_for, first_reading, weights_of
-from torchtd.variant import Variant
+from torchtd.results.options import Options
+from torchtd.results.variant import Variant
+from torchtd.running.gathering import Arrays
+from torchtd.running.metrics import ERRORS, error_recording
+from torchtd.running.runner import Batch, Probe, engine_for, first_reading, weights_of
 
 SUMMARY_BYTES = 64  # of a learner's counters, greedy return and number
 

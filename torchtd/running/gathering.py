@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from torchtd.job import Job, Settings
-from torchtd.result import Result
+from torchtd.results.result import Result
+from torchtd.results.variant import Variant
 from torchtd.sweep import Grid
-from torchtd.variant import Variant
 
 Arrays = dict[str, Tensor]  # each with one row a learner, under a name such as "weights" or "curves/return"
 

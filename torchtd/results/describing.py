@@ -12,8 +12,8 @@ from torch import Tensor
 
 from torchtd import envs, features, policies, rules, schedules
 from torchtd.errors import SettingError, warn
+from torchtd.results.starting import Start
 from torchtd.settings import Component, Sweep, changed, given_fields, plain
-from torchtd.starting import Start
 
 BUILT_IN: dict[str, type] = {
     name: kind

@@ -9,17 +9,17 @@ import torch
 
 from torchtd.devices import plain_tensors
 from torchtd.envs.base import Environment
-from torchtd.executing import execute
 from torchtd.features import Features
 from torchtd.folders import claimed
 from torchtd.job import Settings
-from torchtd.options import Callback, Options, Oversight, budget_of
-from torchtd.planning import Plan
 from torchtd.policies import Policy
-from torchtd.result import Result
+from torchtd.results.options import Callback, Options, Oversight, budget_of
+from torchtd.results.result import Result
+from torchtd.results.starting import Start
 from torchtd.rules import Rule
+from torchtd.running.executing import execute
+from torchtd.running.planning import Plan
 from torchtd.settings import Setting, Sweep
-from torchtd.starting import Start
 from torchtd.sweep import Grid, seed_axis
 
 

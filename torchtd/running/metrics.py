@@ -12,10 +12,10 @@ from torchtd.entries import DENSE_LIMIT
 from torchtd.errors import NeverTerminates, SettingError, warn
 from torchtd.features import Table
 from torchtd.job import DECIDING, Job
-from torchtd.predicting import predict
 from torchtd.recording import EPISODE_METRICS, mean_square
+from torchtd.results.predicting import predict
 from torchtd.rules import Rule
-from torchtd.runner import Probe
+from torchtd.running.runner import Probe
 from torchtd.sweep import RESERVED, Grid
 
 WEIGHTED = ("ve", "pbe")

@@ -6,20 +6,20 @@ from typing import Any
 
 import torch
 
-from torchtd import storage
 from torchtd.devices import check_device, check_dtype, plain_tensors
 from torchtd.engines import ENGINES
-from torchtd.episodes import Episodes
 from torchtd.errors import SettingError
 from torchtd.features import Features, Table
-from torchtd.gathering import over_variants
 from torchtd.job import MAX_BINS, Job, Settings
-from torchtd.logged import Logged
-from torchtd.metrics import ERRORS, parse_record
+from torchtd.logs.episodes import Episodes
+from torchtd.logs.logged import Logged
 from torchtd.policies import EpsilonGreedy
-from torchtd.result import Result
+from torchtd.results import storage
+from torchtd.results.result import Result
 from torchtd.rules import LSTD, ExpectedSarsa, Rule
-from torchtd.runner import engine_for, run
+from torchtd.running.gathering import over_variants
+from torchtd.running.metrics import ERRORS, parse_record
+from torchtd.running.runner import engine_for, run
 from torchtd.settings import Setting, check_choice, check_count, check_kind
 from torchtd.sweep import Axis, Grid
 
@@ -70,7 +70,7 @@ def fit(
         job = _job(settings, grid, source, mode, metrics, check_count("bins", bins, MAX_BINS))
         job.miniature(2, 1)  # refuses what would not fit, before anything large is made
         if mode == "batch":
-            from torchtd.settling import settle  # scipy is loaded only here
+            from torchtd.logs.settling import settle  # scipy is loaded only here
 
             result = settle(job, source, engine, progress)
             result.stored_weights = result.weights.to(dtype).to(device)

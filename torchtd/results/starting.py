@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from torchtd.errors import SettingError
+from torchtd.results.variant import Variant
 from torchtd.settings import Component
 from torchtd.sweep import Axis, Grid, Places
-from torchtd.variant import Variant
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)

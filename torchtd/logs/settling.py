@@ -18,13 +18,13 @@ from torchtd.errors import SettingError
 from torchtd.exact.linear import bellman_solver
 from torchtd.features import Table
 from torchtd.job import Job
-from torchtd.logged import Logged
+from torchtd.logs.logged import Logged
 from torchtd.memory import Memory
 from torchtd.policies import EpsilonGreedy, Policy, Softmax
-from torchtd.result import Result, logged_actions
+from torchtd.results.result import Result, logged_actions
 from torchtd.rules import EmphaticTD, ExpectedSarsa, MonteCarlo, OffPolicyTD, Rule, TreeBackup
 from torchtd.rules.targets import chances_among
-from torchtd.runner import engine_for, run
+from torchtd.running.runner import engine_for, run
 from torchtd.settings import Component, Varying, changed, given_fields, values_of
 from torchtd.sweep import Grid, repeated
 from torchtd.weights import Weights

@@ -14,7 +14,7 @@ from torchtd.settings import check_choice
 if TYPE_CHECKING:
     import pandas
 
-    from torchtd.result import Result
+    from torchtd.results.result import Result
 
 FORMULA = re.compile(r"'*\s*[=+\-@]")
 

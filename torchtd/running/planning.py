@@ -7,21 +7,21 @@ from typing import Any
 
 import torch
 
-from torchtd.acting import Acting, fit_together
-from torchtd.describing import require_loaded
 from torchtd.devices import check_device
 from torchtd.envs.base import check_env, time_limit
 from torchtd.errors import SettingError
-from torchtd.gathering import CPU, Part
 from torchtd.job import Job, Settings
-from torchtd.metrics import parse_record
-from torchtd.options import Options, Oversight
 from torchtd.policies import as_policy
+from torchtd.results.describing import require_loaded
+from torchtd.results.options import Options, Oversight
 from torchtd.rules import Rule
+from torchtd.running.acting import Acting, fit_together
+from torchtd.running.gathering import CPU, Part
+from torchtd.running.metrics import parse_record
+from torchtd.running.trainer import SUMMARY_BYTES, Trainer
 from torchtd.settings import Path, Sweep, changed, check_kind, is_deferred, narrowed, same, sweeps_in, values_of
 from torchtd.state import free_bytes, readable
 from torchtd.sweep import Grid
-from torchtd.trainer import SUMMARY_BYTES, Trainer
 
 SLICE_BYTES = 2**28  # on the CPU, where a larger batch is no faster
 USABLE = 0.7  # of the free memory, which leaves room for traces to grow

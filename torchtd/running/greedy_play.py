@@ -7,13 +7,13 @@ import numpy as np
 
 from torchtd.devices import plain_tensors
 from torchtd.memory import Memory
-from torchtd.options import Options, Oversight
-from torchtd.planning import Plan
 from torchtd.policies import EpsilonGreedy
+from torchtd.results.options import Options, Oversight
+from torchtd.results.variant import GREEDY_HORIZON, Variant
 from torchtd.rules import Rule, Transition
+from torchtd.running.planning import Plan
 from torchtd.settings import changed
 from torchtd.state import Variable
-from torchtd.variant import GREEDY_HORIZON, Variant
 from torchtd.weights import Weights
 
 

@@ -8,10 +8,10 @@ from torch import Tensor
 
 from torchtd.engines import Engine, make_engine
 from torchtd.errors import SettingError
-from torchtd.gathering import Arrays, Gathered, Part
 from torchtd.job import Job
-from torchtd.progress import progress_bar
-from torchtd.result import Result
+from torchtd.results.result import Result
+from torchtd.running.gathering import Arrays, Gathered, Part
+from torchtd.running.progress import progress_bar
 from torchtd.state import Variable
 from torchtd.step import Learners
 from torchtd.weights import Weights

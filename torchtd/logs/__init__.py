@@ -1,0 +1,1 @@
+"""Recorded episodes: reading them, making them, and learning from them."""
