@@ -53,10 +53,20 @@ def main():
     probe = f"import torchtd.devices as devices; devices.check_device({arguments.device!r})"
     if not run(["-c", probe], RUN_SECONDS, stderr=subprocess.DEVNULL):
         parser.error(f"torch finds no device {arguments.device!r}")
-    tests = ["-m", "pytest", "-q", "--tb=short", "tests/engines/test_cuda.py", "-k", "not mock"]
+    tests = [
+        "-m",
+        "pytest",
+        "-q",
+        "--tb=short",
+        "-n=auto",
+        "--maxprocesses=8",
+        "tests/engines/test_cuda.py",
+        "-k",
+        "not mock",
+    ]
     passed = complete = bool(run(tests, min(TEST_SECONDS, deadline - time.monotonic())))
 
-    print(f"\n{'workload':16}{'learners':>9}{'envs':>9}{'torchtd':>10}{'JAX':>10}{'/ JAX':>8}   episodes")
+    print(f"\n{'workload':16}{'learners':>9}{'envs':>9}{'steps':>9}{'torchtd':>10}{'JAX':>10}{'/ JAX':>8}   episodes")
     for factor in LARGER, 1:
         for name in arguments.names or WORKLOADS:
             work = WORKLOADS[name]
@@ -66,7 +76,7 @@ def main():
             ours, jax = (row["steps_per_s"] / 1e6 for row in rows)
             episodes = " / ".join(f"{row['episodes']:.1f}" for row in rows)
             speeds = f"{ours:10.2f}{jax:10.2f}{ours / jax:8.2f}"
-            print(f"{name:16}{sizes['learners']:9,}{sizes['envs']:9,}{speeds}   {episodes}", flush=True)
+            print(f"{name:16}{''.join(f'{size:9,}' for size in sizes.values())}{speeds}   {episodes}", flush=True)
             complete &= not math.isnan(ours / jax)
     print(f"\nThe tests {'passed' if passed else 'failed, or ran out of time'}.")
     return complete

@@ -1,6 +1,7 @@
 """The device, the dtype and the modes of torch that a run uses."""
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from typing import Any, ParamSpec, TypeVar
 
 import torch
@@ -41,4 +42,11 @@ def check_dtype(dtype: Any) -> torch.dtype:
 
 def plain_tensors(function: Callable[P, R]) -> Callable[P, R]:
     """Run without autograd, and outside inference mode, whose tensors cannot be checked for changes."""
-    return torch.inference_mode(False)(torch.no_grad()(function))
+    return torch.inference_mode(False)(torch.no_grad()(_cpu_by_default()(function)))
+
+
+@contextlib.contextmanager
+def _cpu_by_default() -> Iterator[None]:
+    """Undo `torch.set_default_device`. Naming a default slows every call, so it is done only then."""
+    with contextlib.nullcontext() if torch.get_default_device().type == "cpu" else torch.device("cpu"):
+        yield

@@ -15,6 +15,7 @@ FAMILIES = {
     "traces": {"env": MDP, "rule": td.Sarsa(lam=0.9, trace="true-online"), "policy": td.Softmax()},
     "tiles": {"env": CAR, "rule": td.QLearning(0.01, lam=0.5), "features": td.Tiles(2)},
     "dense": {"env": td.envs.CartPole(), "rule": td.Sarsa(0.01), "features": td.Fourier(1)},
+    "wide": {"env": CAR, "rule": td.Sarsa(0.01), "features": td.Polynomial(3)},  # more weights than a variable holds
 }
 
 

@@ -189,21 +189,25 @@ def _away_from_the_default_device(step):
     return moved
 
 
-def install(monkeypatch):
-    """From here on, torchtd takes the CPU for a CUDA device."""
+def install_driver(monkeypatch):
     mock = Driver()
     monkeypatch.setitem(sys.modules, "cuda.bindings", types.SimpleNamespace(driver=mock))
-    monkeypatch.setattr(devices, "is_cuda", lambda device: True)
     monkeypatch.setattr(driver, "ptx", mock.ptx)
     monkeypatch.setattr(engine, "_kernels", engine.Recent())
     monkeypatch.setattr(graphed, "MOST_STEPS", 4)  # a replay is slow here
-    monkeypatch.setattr(Learners, "step", _away_from_the_default_device(Learners.step))
     monkeypatch.setattr(cuda_graphs, "capture", mock.capture)
     monkeypatch.setattr(cuda_graphs, "noting_waits", _noting_waits)
     monkeypatch.setattr(torch.cuda, "device", contextlib.nullcontext)
     monkeypatch.setattr(torch.cuda, "synchronize", lambda: None)
     monkeypatch.setattr(torch.cuda, "current_stream", lambda: types.SimpleNamespace(cuda_stream=STREAM))
     return mock
+
+
+def install(monkeypatch):
+    """From here on, torchtd takes the CPU for a CUDA device."""
+    monkeypatch.setattr(devices, "is_cuda", lambda device: True)
+    monkeypatch.setattr(Learners, "step", _away_from_the_default_device(Learners.step))
+    return install_driver(monkeypatch)
 
 
 def train(*args, **options):

@@ -15,6 +15,7 @@ from tests.engines.families import FAMILIES, MDP, SHORT, on_cpu
 from tests.engines.test_lowering import EXACT, ROUNDED, Once
 from torchtd.engines.fused.cuda import emit
 from torchtd.engines.fused.kernel import ptx
+from torchtd.engines.fused.shadow import REGISTER_LIMIT
 from torchtd.engines.fused.tracer import trace
 from torchtd.errors import CannotFuse
 
@@ -61,6 +62,12 @@ def test_float32_rounds_as_on_the_cpu(family):
     assert "cvt.rn.f32.f64" not in real
     if family not in ("LSTD", "shared"):
         assert not [name for name in real if re.match(r"(mul|div|sqrt|setp)\..*f64", name)]
+
+
+def test_dense_weights_are_read_once_a_launch():
+    weights = on_cpu("wide").weights[0].numel()
+    loads = len(re.findall(r"ld\.global\.[bf]32", on_host("wide")[1]))
+    assert REGISTER_LIMIT < weights <= loads < 2 * weights
 
 
 def source_of(function):

@@ -4,18 +4,21 @@ Every parameter has 64 bits: the fault's address, the scratch, the learners, the
 the row width of each array; and the address of each workspace.
 """
 
+import contextlib
 import itertools
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from torchtd.engines.fused.builder import Builder, Typed, constant
 from torchtd.engines.fused.cuda.sums import SharedBlock
-from torchtd.engines.fused.lanes import Block
+from torchtd.engines.fused.lanes import Argument, Block
 from torchtd.engines.fused.loops import ENVS, LEARNERS, LIMIT, SCRATCH, Loops
-from torchtd.engines.fused.program import Program
+from torchtd.engines.fused.program import WRITES, Program
 from torchtd.errors import CannotFuse
 
 NAME = "run"
 THREADS = 64  # a block. Small ones spread a modest sweep over many multiprocessors, and may use any number of registers
+MOST_HELD = 256  # numbers in the larger arrays that a thread copies
 MAX_PARAMETERS = 4096 // 8
 FAULT = Typed("ptr", "%fault")
 
@@ -30,7 +33,7 @@ class Source(NamedTuple):
 def by_learner(program: Program, running: int, shared: bool) -> Source:
     """A thread takes one learner through at most `limit` steps, and returns early if one of its lists is full."""
     loops = _Threads(program, running, shared)
-    with loops.code.only_if(loops.code.binary("icmp slt", loops.thread, LEARNERS)):
+    with loops.code.only_if(loops.code.binary("icmp slt", loops.thread, LEARNERS)), loops.own_copies():
         loops.group(loops.thread)
     return Source(loops.source([]), loops.scratch)
 
@@ -86,6 +89,30 @@ class _Threads(Loops):
         if "@llvm.pow." in text:
             raise CannotFuse("on a GPU, it has no pow for float64")
         return text
+
+    @contextlib.contextmanager
+    def own_copies(self) -> Iterator[None]:
+        """Work on copies of the learner's arrays whose every index is a constant, as with dense features.
+
+        They become registers. What does not fit goes to local memory, where adjacent threads' accesses coalesce.
+        """
+        code, ops = self.code, self.ops
+        uses = [ops[number] for phase in self.phases for number in phase if ops[number].kind in ("load", *WRITES)]
+        fixed = {op.detail.array for op in uses} - {op.detail.array for op in uses if ops[op.args[0]].kind != "const"}
+        room, copies = MOST_HELD, []
+        for array in sorted(fixed):
+            spec, pointer, width = given = self.arguments[array]
+            if spec.rows == ("learner" if self.shared else "lane") and spec.width and spec.width <= room:
+                room -= spec.width
+                row = code.offset(given.stored, pointer, code.binary("mul", self.thread, width))
+                own = code.cell(f"[{spec.width} x {given.stored}]")
+                self.arguments[array] = Argument(spec._replace(rows="all"), own, width)
+                copies += [(given.stored, row, own, place) for place in range(spec.width)]
+        for stored, row, own, place in copies:
+            code.store(code.load(stored, code.offset(stored, row, place)), code.offset(stored, own, place))
+        yield
+        for stored, row, own, place in copies:
+            code.store(code.load(stored, code.offset(stored, own, place)), code.offset(stored, row, place))
 
     def array(self, array: int) -> tuple[Typed, Typed]:
         return Typed("ptr", f"%array{array}"), Typed("i64", f"%row{array}")
