@@ -187,3 +187,15 @@ def test_long_labels_leave_room_for_the_picture(draw):
     ax.figure.draw_without_rendering()
     pyplot.close(ax.figure)
     assert min(ax.get_position().size) > 0.4
+
+
+def test_the_crosses_of_separate_calls_do_not_hide_each_other(ax):
+    for _ in range(2):
+        td.plot.error(grid([[1, 2, np.nan], [4, 5, np.nan]]), ax=ax)
+    assert len({line.get_ydata()[0] for line in ax.lines if line.get_marker() == "x"}) == 4
+
+
+def test_a_whole_number_with_a_sweep_along_it_is_no_random_search(ax):
+    rule = td.NStepTD(alpha=td.Sweep([0.4, 0.2], along="n"), n=td.Sweep([2, 3]))
+    result = td.train(td.envs.RandomWalk(), rule, steps=2, engine="tensor")
+    assert td.plot.error(result, "n", ax=ax).lines[0].get_linestyle() == "-"

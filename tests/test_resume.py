@@ -23,7 +23,7 @@ from tests.tasks import random_mdp
 from tests.test_sweeps import assert_same
 from torchtd.errors import NoCheckpoint, NotSaved
 from torchtd.results import storage
-from torchtd.running import checkpoints, planning
+from torchtd.running import checkpoints, planning, trainer
 from torchtd.running.runner import Batch
 
 WALK, LONG_WALK, MDP = td.envs.RandomWalk(), td.envs.RandomWalk(99), random_mdp(0)
@@ -335,3 +335,45 @@ def test_a_run_killed_at_random_moments_resumes_to_the_same_bits(tmp_path, monke
         process.join()
         assert process.exitcode == -signal.SIGKILL
         assert_same(td.resume(folder) if trial else td.train(**arguments, out=folder), whole)
+
+
+SHORT = {"env": MDP, "rule": td.Sweep([td.QLearning(), td.DoubleQ()]), "steps": 8, "bins": 4, "engine": "tensor"}
+
+
+def test_a_callback_may_answer_with_an_array_and_the_stopped_run_repeats():
+    result = td.train(**SHORT, callback=lambda now: now.curves["step"] >= 4)
+    assert result.bin_ends.tolist() == [2, 4]
+    assert_same(td.train(**result.arguments()), result)
+    with pytest.raises(td.SettingError, match="2 truth values"):
+        td.train(**SHORT, callback=lambda now: now.summary["steps"] > 0)
+
+
+def test_a_callback_cannot_put_a_shorter_result_in_place_of_a_longer(tmp_path):
+    td.train(**SHORT, keep_values=False, out=tmp_path)
+    with pytest.warns(td.TorchTDWarning, match="starts again"):
+        assert td.resume(tmp_path, steps=16, callback=lambda now: True).bin_ends[-1] == 12
+
+
+def test_a_stopped_run_that_is_interrupted_as_it_ends_resumes_with_all_its_learners(tmp_path, monkeypatch):
+    finish = trainer.Trainer.finish
+
+    def finish_or_fail(self, batch, bins, report):
+        report()
+        if isinstance(self.job.settings.rule, td.DoubleQ):
+            raise ZeroDivisionError
+        return finish(self, batch, bins, report)
+
+    monkeypatch.setattr(trainer.Trainer, "finish", finish_or_fail)
+    with pytest.raises(ZeroDivisionError):
+        td.train(**SHORT, out=tmp_path, checkpoint_every=0, callback=lambda now: True)
+    monkeypatch.undo()
+    assert_same(td.resume(tmp_path), td.train(**SHORT))
+
+
+def test_a_callback_that_cannot_be_called_gives_a_warning(tmp_path, monkeypatch):
+    monkeypatch.setattr(storage, "_write_netcdf", lambda *_: 1 / 0)
+    with pytest.raises(NotSaved) as caught:
+        td.train(**SHORT, out=tmp_path, checkpoint_every=0)
+    monkeypatch.undo()
+    with pytest.warns(td.TorchTDWarning, match="callback is not called"):
+        assert_same(td.resume(tmp_path, callback=print), caught.value.result)

@@ -191,3 +191,29 @@ def test_every_variant_is_checked_before_any_work(env, rule, cause, monkeypatch)
     monkeypatch.setattr(runner, "make_engine", None)
     with pytest.raises(td.SettingError, match=cause):
         td.train(env, rule, steps=1)
+
+
+@pytest.mark.parametrize(
+    ("rule", "where"),
+    [
+        (td.TD(td.Sweep([0.1, 0.3, 0.5], along="trial")), {"trial": [2, 1]}),
+        (td.Sweep([td.TD(0.1), td.TD(0.5), td.MonteCarlo()]), {"rule": ["MonteCarlo", "TD(alpha=0.5)"]}),
+    ],
+)
+def test_a_part_repeats_from_its_own_first_weights_though_its_labels_change(rule, where):
+    run = {"env": WALK, "rule": rule, "seeds": 2, "steps": 10, "record": [], "engine": "tensor"}
+    later = td.train(**run, init=td.train(**run))
+    for arguments in later.arguments(**where), later.sel(**where).arguments():
+        assert torch.equal(td.train(**arguments).weights, later.sel(**where).weights)
+
+
+def test_a_curve_cannot_take_the_name_of_a_paired_sweep():
+    with pytest.raises(td.SettingError, match="cannot use the name 'alpha'"):
+        td.train(WALK, td.TD(td.Sweep([0.1], along="trial")), steps=1, record={"alpha": torch.clone})
+
+
+def test_the_state_values_among_fitted_rules_have_visits_by_state():
+    log = pd.DataFrame({"episode": 0, "state": list("aab"), "action": list("xyx"), "reward": 1})
+    result = td.fit(td.Episodes.from_frame(log), td.Sweep([td.TD(), td.Sarsa()]), engine="tensor")
+    assert result.sel(rule="TD").visits.tolist() == [[2, 1]]
+    assert result.sel(rule="Sarsa").visits.tolist() == [[[1, 1], [1, 0]]]

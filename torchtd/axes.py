@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -40,6 +40,10 @@ class Axis(NamedTuple):
     def subset(self, places: Sequence[int]) -> "Axis":
         members = tuple(member.subset(places) for member in self.members)
         return self._replace(values=tuple(self.values[place] for place in places), members=members)
+
+    def places(self, wanted: Iterable[Any]) -> list[int]:
+        known = {label: place for place, label in enumerate(self.values)}
+        return [known[one] if isinstance(one, Hashable) and one in known else self.place(one) for one in wanted]
 
     def place(self, wanted: Any) -> int:
         for label in wanted, str(wanted):

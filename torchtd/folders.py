@@ -15,7 +15,7 @@ LOCK, UNFINISHED, PLAN = ".lock", "unfinished", "plan.safetensors"
 @contextlib.contextmanager
 def claimed(out: str | os.PathLike[str]) -> Iterator[Path]:
     """Hold a new or empty folder for the time of a run. If the run writes nothing, a new folder is removed again."""
-    folder = _path("out", out)
+    folder = folder_path("out", out)
     existed = os.path.lexists(folder)
     try:
         folder.mkdir(parents=True, exist_ok=True)
@@ -41,7 +41,7 @@ def held(path: str | os.PathLike[str]) -> Iterator[Path]:
     """Lock a folder. The system lets go of the lock when the process ends, however that happens."""
     import filelock
 
-    folder = _path("folder", path)
+    folder = folder_path("folder", path)
     if not folder.is_dir():
         raise SettingError(f"there is no folder '{folder}'")
     lock = filelock.FileLock(folder / LOCK)
@@ -71,7 +71,7 @@ def unused(path: Path) -> Path:
     return next(folder for folder in itertools.chain([path], candidates) if not os.path.lexists(folder))
 
 
-def _path(name: str, path: object) -> Path:
+def folder_path(name: str, path: object) -> Path:
     if not isinstance(path, str | os.PathLike):
         raise SettingError(f"{name} must be the path of a folder, got {path!r}")
     return Path(path).expanduser()

@@ -11,7 +11,8 @@ from torchtd.primitives import ordered_sum, when
 from torchtd.state import State, Variable
 from torchtd.weights import Weights
 
-EPISODE_METRICS = ("return", "length", "episodes")
+MEANS = ("return", "length")  # over a bin's episodes, so NaN where it has none
+EPISODE_METRICS = (*MEANS, "episodes")
 
 
 def bin_end(number: Any, budget: Any, bins: Any) -> Any:

@@ -120,7 +120,7 @@ class Grid:
             if isinstance(wanted, str | tuple) or not isinstance(wanted, Iterable):
                 places[number] = self.axes[number].place(wanted)
                 continue
-            places[number] = listed = [self.axes[number].place(plain(label)) for label in wanted]
+            places[number] = listed = self.axes[number].places(map(plain, wanted))
             if not listed or len(set(listed)) < len(listed):
                 raise SettingError(f"{name} must be one value, or a list of one or more different values")
         return places
@@ -145,9 +145,13 @@ class Grid:
 
     @functools.cached_property
     def labels(self) -> dict[str, Any]:
-        """The coordinates for xarray: those of each axis, and of each sweep that moves along one."""
-        own = {a.name: np.arange(len(a.values)) if isinstance(a.values, range) else list(a.values) for a in self.axes}
-        return own | {s.name: (a.name, list(s.values)) for a in self.axes for s in a.members if s.name != a.name}
+        """The coordinates for xarray: those of each axis, and of each sweep, which names its "setting"."""
+        labels: dict[str, Any] = {}
+        for axis in self.axes:
+            labels[axis.name] = np.arange(len(axis.values)) if isinstance(axis.values, range) else list(axis.values)
+            for sweep in axis.sweeps:
+                labels[sweep.name] = axis.name, list(sweep.values), {"setting": ".".join(map(str, sweep.path))}
+        return labels
 
     def _in_whole(self, learners: Any) -> Any:
         return learners if self._numbers is None else self._numbers[learners]

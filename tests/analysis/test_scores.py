@@ -68,3 +68,16 @@ def test_pairing_finds_a_difference_that_the_spread_between_seeds_hides():
 def test_nothing_is_dropped_to_make_a_pair(result, options, message):
     with pytest.raises(td.SettingError, match=message):
         difference(result, td.train(WALK, td.TD(), **options), over=None)
+
+
+def test_a_score_never_stands_in_for_the_one_that_was_asked_for():
+    record = {"log": lambda v: (0.4 - v.amax(1)).log()}  # it is a number at first, and NaN once a value is learnt
+    rule = td.TD(td.Sweep([0.0, 0.5]))
+    result = td.train(td.envs.RandomWalk(1, rewards=(1, 1)), rule, steps=2, init=-0.5, record=record, engine="tensor")
+    assert result.curves["log"].notnull().values[:, 0].tolist() == [[True, True], [True, False]]
+    for over in "final", "mean":
+        assert td.analysis.score(result, over=over).notnull().values[:, 0].tolist() == [True, False]
+    with pytest.raises(td.SettingError, match="these scores are 'log'"):
+        td.analysis.estimate(td.analysis.score(result), "return")
+    with pytest.raises(td.SettingError, match="over must be"):
+        td.analysis.sensitivity(result, "alpha", over=None, better="lower")

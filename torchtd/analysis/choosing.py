@@ -9,7 +9,7 @@ import numpy as np
 
 from torchtd.analysis.estimates import check_enough
 from torchtd.analysis.intervals import STATISTICS, Interval, centre
-from torchtd.analysis.scores import Scores, by_run, merit, score, searches, select, settings_of
+from torchtd.analysis.scores import Scores, merit, score, searches, select, settings_of, single_scores
 from torchtd.errors import SettingError, warn
 from torchtd.results.result import Result
 from torchtd.settings import check_choice
@@ -38,7 +38,7 @@ def sensitivity(
     """
     import xarray
 
-    data = select(by_run(scores, metric, over), at or {})
+    data = select(single_scores(scores, metric, over), at or {})
     swept = settings_of(data)
     for name in axes:
         check_choice("each axis", name, list(swept))
@@ -105,7 +105,7 @@ def best(
             `td.fit` are always treated so.
         arguments: For `td.train`, in place of the sweep's own.
     """
-    data, interval = by_run(scores, metric, over), Interval(statistic, confidence)
+    data, interval = single_scores(scores, metric, over), Interval(statistic, confidence)
     if data.ndim == 1:
         raise SettingError("there is no swept setting to choose among")
     fresh: Callable[[dict[Any, int]], tuple[xarray.DataArray, Result | None]]
@@ -155,7 +155,7 @@ def _train_again(arguments: dict[str, Any]) -> Result:
 
 def _fresh_seeds(used: np.ndarray, seeds: int | Iterable[int] | None) -> list[int]:
     wanted = seed_axis(max(len(used), FEWEST_FRESH) if seeds is None else seeds).values
-    if not isinstance(seeds, Iterable):
+    if isinstance(wanted, range):  # a count
         return np.setdiff1d(np.arange(len(used) + len(wanted)), used)[: len(wanted)].tolist()
     if len(stale := np.intersect1d(used, wanted)):
         raise SettingError(f"seeds must be fresh, but the sweep used {stale[0]}")

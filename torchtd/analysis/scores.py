@@ -8,8 +8,9 @@ import numpy as np
 from torchtd.analysis.intervals import blocks, centre
 from torchtd.axes import Axis
 from torchtd.errors import SettingError
-from torchtd.results.result import Result
-from torchtd.settings import check_choice, check_kind, plain
+from torchtd.recording import MEANS
+from torchtd.results.result import Result, check_result
+from torchtd.settings import check_choice, plain
 
 if TYPE_CHECKING:
     import pandas
@@ -24,12 +25,13 @@ REPEATS = ("seed", "dataset")
 
 def failed(result: Result) -> "xarray.DataArray":
     """Which learners diverged or got stuck."""
+    check_result(result)
     return result.summary["diverged"] | result.summary["stuck"]
 
 
 def metrics(result: Result) -> list[str]:
     """The names of the curves that have one number a bin."""
-    check_kind("result", result, Result, "what td.train returns")
+    check_result(result)
     return [name for name, array in result.curve_arrays.items() if array.ndim == 2]
 
 
@@ -48,8 +50,8 @@ def score(result: Result, metric: str | None = None, over: str | None = "final")
 
     Args:
         metric: A recorded curve, or "greedy_return".
-        over: "final" is the curve's last point, and "mean" its mean over the run. Both pass over bins in which no
-            episode ended. None keeps the whole curve.
+        over: "final" is the curve's last point, and "mean" its mean over the run. For returns and lengths, both
+            pass over bins in which no episode ended. None keeps the whole curve.
     """
     if metric == "greedy_return" and metric not in metrics(result):
         return result.greedy_return().drop_vars("finished").where(~failed(result))
@@ -60,7 +62,7 @@ def score(result: Result, metric: str | None = None, over: str | None = "final")
     array, widths = result.curve_arrays[str(points.name)], np.diff(result.bin_ends, prepend=0).astype(np.float64)
     numbers = np.empty(len(array))
     for block in blocks(*array.shape):
-        rows, present = array[block], ~np.isnan(array[block])
+        rows, present = array[block], ~np.isnan(array[block]) | (points.name not in MEANS)
         if over == "final":
             numbers[block] = rows[np.arange(len(rows)), -1 - present[:, ::-1].argmax(1)]
         else:
@@ -96,6 +98,8 @@ def by_run(scores: Scores, metric: str | None, over: str | None) -> "xarray.Data
     data = score(scores, metric, over) if isinstance(scores, Result) else scores
     if not isinstance(data, xarray.DataArray):
         raise SettingError(f"scores must be a td.Result or an xarray.DataArray, got {type(data).__name__}")
+    if metric is not None and data.name not in (metric, None):
+        raise SettingError(f"metric is {metric!r}, but these scores are {data.name!r} already")
     if not data.size:
         raise SettingError("scores is empty")
     repeats = [dim for dim in data.dims if dim in REPEATS]
@@ -103,6 +107,12 @@ def by_run(scores: Scores, metric: str | None, over: str | None) -> "xarray.Data
         data.transpose(..., repeats[-1]) if repeats else data.drop_vars("seed", errors="ignore").expand_dims("seed", -1)
     )
     return data.assign_coords({dim: data[dim] for dim in data.dims if dim not in data.coords})
+
+
+def single_scores(scores: Scores, metric: str | None, over: str) -> "xarray.DataArray":
+    """As `by_run`, for choosing among settings, of which a curve's steps would count as one."""
+    check_choice("over", over, ("final", "mean"))
+    return by_run(scores, metric, over)
 
 
 def per_setting(data: "xarray.DataArray", numbers: np.ndarray) -> "xarray.DataArray":
@@ -128,7 +138,8 @@ def settings_of(data: "xarray.DataArray") -> dict[str, Hashable]:
 def searches(data: "xarray.DataArray") -> list[Hashable]:
     """The axes that only number the trials of a random search."""
     axes = list(settings_of(data).values())
-    return [dim for dim in data.dims if axes.count(dim) > 1 and data[dim].dtype.kind in "iu"]
+    numbered = (dim for dim in data.dims if data[dim].dtype.kind in "iu" and "setting" not in data[dim].attrs)
+    return [dim for dim in numbered if axes.count(dim) > 1]
 
 
 def select(data: "xarray.DataArray", coordinates: Mapping[str, Any]) -> "xarray.DataArray":

@@ -13,45 +13,52 @@ STATES_AT_ONCE = 2**20
 FEW_STATES, FEW_LEARNERS = 20_000, 8
 FEW_MOVES = 2_000  # in a learner's chain; such learners are stepped together
 
-# (learners, states) -> whether each action is a best one. The two broadcast, and the actions are a last axis.
-Greedy = Callable[[np.ndarray, np.ndarray], np.ndarray]
+# (learners, states) -> their action values. The two broadcast, and the actions are a last axis.
+Values = Callable[[np.ndarray, np.ndarray], np.ndarray]
 
 
-def greedy_returns(mdp: Task, greedy: Greedy, learners: np.ndarray, horizon: int) -> np.ndarray:
+def greedy_returns(mdp: Task, observed: Values, learners: np.ndarray, horizon: int) -> np.ndarray:
     """Each learner's expected undiscounted return within `horizon` steps, and its chance of finishing by then.
 
-    `greedy` is given observations in place of states.
+    `observed` is given observations in place of states.
     """
     model = Model.of(mdp)
     seen = np.pad(np.arange(mdp.n_states) if mdp.observations is None else mdp.observations, (0, int(model.hub)))
     layers = None if model.hub else layers_without_loops(model, horizon)
 
-    def best(learners: np.ndarray, states: np.ndarray) -> np.ndarray:
-        return greedy(learners, seen[states])
+    def learnt(learners: np.ndarray, states: np.ndarray) -> np.ndarray:
+        return observed(learners, seen[states])
 
     parts = np.array_split(learners, min(len(learners), -(-len(learners) * model.states // STATES_AT_ONCE)))
     if layers is None:
-        return np.concatenate([_forward(model, best, part, horizon) for part in parts], axis=1)
+        return np.concatenate([_forward(model, learnt, part, horizon) for part in parts], axis=1)
     pairs = [(states[:, None] * model.actions + np.arange(model.actions)).ravel() for states in layers]
     sliced = [(states, model.moves[rows], model.reward[rows]) for states, rows in zip(layers, pairs, strict=True)]
-    return np.stack([np.concatenate([_backward(model, best, part, sliced) for part in parts]), np.ones(len(learners))])
+    returns = np.concatenate([_backward(model, learnt, part, sliced) for part in parts])
+    return np.stack([returns, np.ones(len(learners))])
+
+
+def _best(values: np.ndarray) -> np.ndarray:
+    """As `policies.greedy`, with the actions on axis 1: a maximum is slow over a short, contiguous axis."""
+    return ~(values < values.max(1, keepdims=True))
 
 
 def _backward(
-    model: Model, best: Greedy, learners: np.ndarray, layers: list[tuple[np.ndarray, sparse.csr_array, np.ndarray]]
+    model: Model, learnt: Values, learners: np.ndarray, layers: list[tuple[np.ndarray, sparse.csr_array, np.ndarray]]
 ) -> np.ndarray:
     """Where every episode ends in time, whatever the policy, one pass back from the end is exact."""
     values = np.zeros((model.states, len(learners)))
     for states, moves, reward in layers:
-        q = (moves @ values + reward[:, None]).reshape(len(states), model.actions, -1)
-        chosen = np.ascontiguousarray(best(learners[:, None], states).transpose(1, 2, 0))
-        values[states] = np.einsum("sal,sal->sl", q, chosen) / chosen.sum(1)
+        chosen = _best(np.ascontiguousarray(learnt(learners[:, None], states).transpose(1, 2, 0)))
+        q = moves @ values
+        q += reward[:, None]
+        values[states] = np.einsum("sal,sal->sl", q.reshape(chosen.shape), chosen) / chosen.sum(1, np.int32)
     return (sparse.csr_array(model.start[None]) @ values)[0]
 
 
-def _forward(model: Model, best: Greedy, learners: np.ndarray, horizon: int) -> np.ndarray:
+def _forward(model: Model, learnt: Values, learners: np.ndarray, horizon: int) -> np.ndarray:
     """Push the start distribution through the states that each learner's policy can reach."""
-    nodes, chain = _reachable(model, best, learners, horizon)
+    nodes, chain = _reachable(model, learnt, learners, horizon)
     owner, visits = nodes // model.states, np.zeros(len(nodes))
     at_hub = model.hub & (nodes % model.states == model.states - 1)
     first = np.searchsorted(owner, np.arange(len(learners) + 1))
@@ -66,20 +73,18 @@ def _forward(model: Model, best: Greedy, learners: np.ndarray, horizon: int) -> 
     return np.stack([returns, finished.clip(max=1)])
 
 
-def _reachable(model: Model, best: Greedy, learners: np.ndarray, horizon: int) -> tuple[np.ndarray, Model]:
+def _reachable(model: Model, learnt: Values, learners: np.ndarray, horizon: int) -> tuple[np.ndarray, Model]:
     """The nodes, learner * states + state, that can be reached in time, in order; and the chain over them."""
     states, known = model.states, np.tile(model.start > 0, len(learners))
-    if (
-        len(known) <= FEW_STATES and len(learners) <= FEW_LEARNERS
-    ):  # one search of them all is faster than a layer at a time
-        chosen = best(learners[:, None], np.arange(states))
-        chains = sparse.block_diag([model.under(one.astype(np.float64)).moves.T for one in chosen], format="csr")
+    if len(known) <= FEW_STATES and len(learners) <= FEW_LEARNERS:  # one search is faster than a layer at a time
+        policies = (_best(one).astype(np.float64) for one in learnt(learners[:, None], np.arange(states)))
+        chains = sparse.block_diag([model.under(policy).moves.T for policy in policies], format="csr")
         known = distances(chains, known) < horizon
     frontier = np.flatnonzero(known)
     found: list[tuple[np.ndarray, sparse.csr_array]] = []
     while len(frontier) and len(found) < horizon:
         owner, state = np.divmod(frontier, states)
-        chosen = best(learners[owner], state)
+        chosen = _best(np.asfortranarray(learnt(learners[owner], state)))
         counts, (row, action) = chosen.sum(1), np.nonzero(chosen)
         mix = sparse.csr_array(
             (1 / counts[row], state[row] * model.actions + action, np.append(0, counts.cumsum())),

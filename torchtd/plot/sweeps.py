@@ -10,7 +10,7 @@ from matplotlib.axes import Axes
 
 from torchtd import analysis
 from torchtd.analysis.intervals import centre
-from torchtd.analysis.scores import ERRORS, Scores, by_run, searches, settings_of
+from torchtd.analysis.scores import ERRORS, Scores, searches, settings_of, single_scores
 from torchtd.errors import SettingError
 from torchtd.plot.lines import (
     OFF_SCALE,
@@ -32,6 +32,7 @@ FAILED = "×: a learner diverged, got stuck or has no score"
 TUNED = "the best was chosen on these same runs"
 MOST_MARKED = 30  # points of a line
 MOST_BARS = 100
+MOST_STACKED = 8  # crosses
 MOST_NUMBERED = 8  # cells along each side of a heat map
 
 
@@ -60,15 +61,15 @@ def error(
         statistic, band: As in `curves`.
         better: "higher" or "lower", which `best` needs unless the metric is a return or an error.
     """
-    data = by_run(scores, metric, over)
+    data = single_scores(scores, metric, over)
     along = _axis_of(data, "x", x)
     others = [str(dim) for dim in data.dims[:-1] if dim != along]
     tuned = others if best is True else [best] if isinstance(best, str) else list(best or ())
     for name in tuned:
         check_choice("best", name, others)
     kept = [name for name in others if name not in tuned]
-    data = analysis.sensitivity(data, *kept, x, statistic=statistic, better=better)
-    data = data.drop_vars([name for name in data.coords if name in tuned])
+    chosen = [name for name, dim in settings_of(data).items() if dim in tuned]
+    data = analysis.sensitivity(data, *kept, x, statistic=statistic, better=better).drop_vars(chosen)
     numeric = data[x].dtype.kind in "iuf"
     data = data.sortby(x) if numeric else data
     joined = numeric and x == along and along not in searches(data)
@@ -94,8 +95,7 @@ def error(
             bounds = np.where(beyond[number], np.nan, interval.of(data.values[place])[1:])
             ax.vlines(at, *bounds, color=look["color"], linewidth=1)
         if lost.any():
-            height = np.full(lost.sum(), 0.98 - 0.025 * (number % 3))
-            ax.plot(at[lost], height, "x", markersize=5, color=look["color"], transform=ax.get_xaxis_transform())
+            _crosses(ax, at[lost], look["color"])
             notes.append(FAILED.replace(":", ": from here,") if dense else FAILED)
     if numeric:
         scale_for(ax.xaxis, places)
@@ -122,7 +122,7 @@ def heatmap(
 
     `limits` are the ends of the colour scale. The other arguments are those of `error`.
     """
-    data = by_run(scores, metric, over)
+    data = single_scores(scores, metric, over)
     along = _axis_of(data, "x", x), _axis_of(data, "y", y)
     if x == y:
         raise SettingError(f"x and y must be two settings, but both are {x!r}")
@@ -158,6 +158,13 @@ def heatmap(
     ax.set_ylabel(name_of(y), parse_math=False)
     add_notes(ax, [*band_for(data, 1, statistic, None)[1], FAILED if lost.any() else "", TUNED if tuned else ""])
     return ax
+
+
+def _crosses(ax: Axes, at: np.ndarray, colour: Any) -> None:
+    """At the top, each under those that other lines have put at its place."""
+    above = sum((np.isin(at, line.get_xdata()) for line in ax.lines if line.get_gid() == "failed"), np.zeros(len(at)))
+    height = 0.98 - 0.025 * (above % MOST_STACKED)
+    ax.plot(at, height, "x", markersize=5, color=colour, transform=ax.get_xaxis_transform(), gid="failed")
 
 
 def _axis_of(data: xarray.DataArray, role: str, name: str) -> Any:

@@ -66,7 +66,7 @@ class Options:
 
     def arguments(self) -> dict[str, Any]:
         rest = {name: value for name, value in vars(self).items() if name not in ("unit", "budget", "start")}
-        return {f"{self.unit}s": self.budget, **rest, **({"init": self.start} if self.start else {})}
+        return {f"{self.unit}s": self.budget, **rest}
 
 
 @dataclasses.dataclass(frozen=True)

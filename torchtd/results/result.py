@@ -10,13 +10,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from torchtd.axes import swept_axes
 from torchtd.errors import SettingError
 from torchtd.job import Settings
 from torchtd.policies import EpsilonGreedy, Fixed
 from torchtd.results import exporting
 from torchtd.results.options import MAX_ENVS, Options
 from torchtd.results.variant import Variant
-from torchtd.settings import check_count
+from torchtd.settings import check_count, check_kind
 from torchtd.sweep import Grid
 
 if TYPE_CHECKING:
@@ -124,7 +125,9 @@ class Result:
         """Put the result's axes on an array with one number for each learner."""
         import xarray
 
-        numbers = by_learner.cpu().numpy() if isinstance(by_learner, Tensor) else by_learner
+        numbers = by_learner.numpy(force=True) if isinstance(by_learner, Tensor) else np.asarray(by_learner)
+        if numbers.shape not in (self.grid.shape, (self.grid.size,)):
+            raise SettingError(f"label() needs the shape {list(self.grid.shape)}, or flat; got {list(numbers.shape)}")
         return xarray.DataArray(numbers.reshape(self.grid.shape), self.grid.labels, self.dims)
 
     def sel(self, **coordinates: Any) -> "Result":
@@ -140,6 +143,9 @@ class Result:
                 variants.append(Variant(settings, grid.part(kept), variant.n_actions, arrays))
         still_splits = any(sweep.splits for axis in grid.axes for sweep in axis.sweeps)
         datasets = np.atleast_1d(places.get(len(self.dims) - 1, range(self.grid.shape[-1])))
+        visits, actions = None if self.visits is None else self.visits[datasets], self.actions
+        if visits is not None and self.n_actions and not any(variant.n_actions for variant in variants):
+            visits, actions = visits.sum(-1), None
         return dataclasses.replace(
             self,
             settings=self.grid.narrow(self.settings, places) if still_splits else variants[0].settings,
@@ -149,7 +155,8 @@ class Result:
             summary_arrays={name: column[learners] for name, column in self.summary_arrays.items()},
             greedy_arrays=None if self.greedy_arrays is None else self.greedy_arrays[:, learners],
             options=self.options and self.options.narrow(self.grid, places),
-            visits=None if self.visits is None else self.visits[datasets],
+            visits=visits,
+            actions=actions,
         )
 
     def arguments(self, **coordinates: Any) -> dict[str, Any]:
@@ -157,11 +164,15 @@ class Result:
         if self.options is None:
             raise SettingError("arguments() needs a result of td.train, but this one comes from td.fit")
         places = self.grid.locate(coordinates)
-        seeds = self.grid.select(places)[0].axes[-1].values
+        grid, settings = self.grid.select(places)[0], self.grid.narrow(self.settings, places)
+        options, seeds = self.options.narrow(self.grid, places), grid.axes[-1].values
+        if len(self.bin_ends) < min(options.bins, options.budget):  # a callback stopped it
+            options = dataclasses.replace(options, bins=len(self.bin_ends))
         return {
-            **vars(self.grid.narrow(self.settings, places)),
+            **vars(settings),
             "seeds": len(seeds) if isinstance(seeds, range) else list(seeds),
-            **self.options.narrow(self.grid, places).arguments(),
+            **options.arguments(),
+            **({"init": options.start.repeated(grid, swept_axes(settings))} if options.start else {}),
         }
 
     def greedy_return(self, episodes: int | None = None) -> "xarray.DataArray":
@@ -257,6 +268,10 @@ class Result:
             raise SettingError(f"state {label!r} is not in the recorded episodes")
 
         return [number(label) for label in labels] if isinstance(labels, list | range) else number(labels)
+
+
+def check_result(result: object) -> None:
+    check_kind("result", result, Result, "what td.train returns")
 
 
 def logged_actions(visits: Tensor) -> Tensor:

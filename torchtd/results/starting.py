@@ -1,7 +1,7 @@
 """Weights to start from: those of an earlier result, matched to the new learners by their coordinates."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -48,11 +48,17 @@ class Start(Component):
         """For the learners of `grid` at these places, whose dropped axes can no longer be matched."""
         start = self
         for number, place in places.items():
-            name, labels = grid.axes[number][:2]
-            if len(self.labels.get(name, ())) > 1 and not isinstance(place, Sequence) and name != "seed":
-                along, at = list(self.labels).index(name), [self._place(name, labels[place])]
-                where = (array.take(at, along) for array in (start.variant, start.row))
-                start = Start(start.labels | {name: (labels[place],)}, *where, self.arrays)  # type: ignore[call-arg,arg-type]
+            if not isinstance(place, Sequence) and grid.dims[number] != "seed":
+                one = grid.axes[number].subset([place])
+                start = start._relabelled(one, one)
+        return start
+
+    def repeated(self, grid: Grid, again: Sequence[Axis]) -> "Start":
+        """For a run of `grid`'s settings with the axes `again`, which number their trials and name components anew."""
+        start, axes = self, {sweep.path: axis for axis in grid.axes for sweep in axis.sweeps}
+        for new in again:
+            old = axes[new.sweeps[0].path]
+            start = start if old[:2] == new[:2] else start._relabelled(old, new)
         return start
 
     def check(self, grid: Grid, needed: torch.Size) -> None:
@@ -73,6 +79,14 @@ class Start(Component):
                     found[name][variant == number] = arrays[name][row[variant == number]]
         return found
 
+    def _relabelled(self, old: Axis, new: Axis) -> "Start":
+        """Only the learners at the labels of `old`, under those of `new`."""
+        if len(self.labels.get(old.name, ())) < 2:
+            return self
+        along, at = list(self.labels).index(old.name), self._places(old.name, old.values)
+        labels = dict(new[:2] if name == old.name else (name, values) for name, values in self.labels.items())
+        return Start(labels, self.variant.take(at, along), self.row.take(at, along), self.arrays)
+
     def _earlier(self, grid: Grid) -> np.ndarray:
         """An earlier axis with one value serves every learner. Any other must be an axis of `grid` too."""
         places = []
@@ -82,9 +96,8 @@ class Start(Component):
             elif name in grid.dims:
                 axis = grid.dims.index(name)
                 present, place = np.unique(grid.places(axis, np.arange(grid.size)), return_inverse=True)
-                known = {label: at for at, label in enumerate(labels)}
                 wanted = (grid.axes[axis].values[at] for at in present)
-                places.append(np.array([known[w] if w in known else self._place(name, w) for w in wanted])[place])
+                places.append(np.array(self._places(name, wanted))[place])
             else:
                 raise SettingError(
                     f"init has {len(labels)} values of {name}, which this run does not sweep: "
@@ -92,8 +105,8 @@ class Start(Component):
                 )
         return np.ravel_multi_index(places, self.row.shape)
 
-    def _place(self, name: str, label: Any) -> int:
+    def _places(self, name: str, wanted: Iterable[Any]) -> list[int]:
         try:
-            return Axis(name, self.labels[name]).place(label)
+            return Axis(name, self.labels[name]).places(wanted)
         except SettingError as error:
             raise SettingError(f"init has no learner to continue: {error}") from None

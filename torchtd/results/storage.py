@@ -16,13 +16,12 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 
 from torchtd.errors import NotSaved, SettingError
-from torchtd.folders import PLAN, UNFINISHED, claimed, flush
+from torchtd.folders import PLAN, UNFINISHED, claimed, flush, folder_path
 from torchtd.job import Settings
 from torchtd.results.describing import Describer, Rebuilder, is_built_in, labels_json
 from torchtd.results.options import Options
-from torchtd.results.result import Result
-from torchtd.results.variant import Variant
-from torchtd.running.gathering import Arrays, under
+from torchtd.results.result import Result, check_result
+from torchtd.results.variant import Arrays, Variant, under
 from torchtd.sweep import Axis, Grid
 
 FORMAT = 1
@@ -35,8 +34,9 @@ LIBRARIES = ("torchtd", "torch", "numpy", "llvmlite", "scipy", "xarray")
 
 def save(result: Result, out: str | os.PathLike[str]) -> None:
     """Write a result into a new or empty folder."""
-    with saving(out) as write:
-        write(result)
+    check_result(result)
+    with claimed(out) as folder:
+        write(result, folder, {})
 
 
 @contextlib.contextmanager
@@ -61,7 +61,7 @@ def write(result: Result, folder: Path, state: Arrays) -> None:
                 flush(path)
         staged.rename(staged.with_name(WHOLE))
         publish(folder)
-    except (OSError, SafetensorError) as error:
+    except Exception as error:  # whatever the cause, the result must reach the user
         shutil.rmtree(staged, ignore_errors=True)
         with contextlib.suppress(OSError):
             staged.parent.rmdir()
@@ -161,7 +161,7 @@ def reading(folder: Path) -> Iterator[None]:
 
 def load(folder: str | os.PathLike[str]) -> Result:
     """Read a saved result. A user's own classes come back as descriptions, because loading runs no code."""
-    folder = Path(folder).expanduser()
+    folder = folder_path("folder", folder)
     if not (folder / RUN).is_file():
         why = "resume it first" if (folder / UNFINISHED / PLAN).exists() else f"it has no {RUN}"
         raise SettingError(f"'{folder}' is not a finished torchtd run: {why}")

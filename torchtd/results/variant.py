@@ -13,11 +13,16 @@ from torchtd.envs.base import Environment, time_limit
 from torchtd.errors import SettingError
 from torchtd.features import Features, Table
 from torchtd.job import Settings
-from torchtd.policies import greedy
 from torchtd.results.predicting import predict, values_at
 from torchtd.sweep import Grid
 
 GREEDY_HORIZON = 1_000  # steps, where the task has no time limit
+
+Arrays = dict[str, Tensor]  # each with one row a learner, under a name such as "weights" or "curves/return"
+
+
+def under(prefix: str, arrays: Arrays) -> Arrays:
+    return {name.removeprefix(prefix): array for name, array in arrays.items() if name.startswith(prefix)}
 
 
 @dataclasses.dataclass(eq=False)
@@ -25,7 +30,7 @@ class Variant:
     settings: Settings  # only numbers are still swept
     grid: Grid  # its part of the result's
     n_actions: int  # 0 for state values
-    arrays: dict[str, Tensor]  # "weights" and each "extra/NAME", [learner, ...]; none if they were dropped
+    arrays: Arrays  # "weights" and each "extra/NAME", [learner, ...]; none if they were dropped
 
     @property
     def weights(self) -> Tensor:
@@ -68,19 +73,23 @@ class Variant:
 
         weights = self.weights
 
-        def best(one: Settings, learners: np.ndarray, obs: np.ndarray) -> np.ndarray:
+        def learnt(one: Settings, learners: np.ndarray, obs: np.ndarray) -> np.ndarray:
             report()
-            where = (torch.from_numpy(numbers).to(weights.device) for numbers in (learners, obs))
-            values, available = values_at(one.features, weights, *where).cpu(), getattr(one.env, "available", None)
-            return greedy(values if available is None else torch.where(available[obs], values, -torch.inf)).numpy()
+            if self.is_table and weights.is_cpu:  # several times quicker
+                values = weights.flatten(0, 1).numpy().take(learners * weights.shape[1] + obs, 0)
+            else:
+                where = (torch.from_numpy(numbers).to(weights.device) for numbers in (learners, obs))
+                values = values_at(one.features, weights, *where).cpu().numpy()
+            available = getattr(one.env, "available", None)
+            return values if available is None else np.where(available.numpy()[obs], values, -np.inf)
 
         found, sound = np.full((2, self.grid.size), np.nan), np.flatnonzero(~diverged)
         for group in self.grid.groups(sound, ("env",), ("features",), ("max_episode_steps",)) if len(sound) else ():
             one = self.grid.pick(self.settings, int(sound[group[0]]))
             assert one.env is not None
             mdp, horizon = task_of(one.env, "greedy_return()"), time_limit(one.env, one.max_episode_steps)
-            chosen = functools.partial(best, one)
-            found[:, sound[group]] = greedy_returns(mdp, chosen, sound[group], horizon or GREEDY_HORIZON)
+            observed = functools.partial(learnt, one)
+            found[:, sound[group]] = greedy_returns(mdp, observed, sound[group], horizon or GREEDY_HORIZON)
         return found
 
     def require_task(self) -> None:

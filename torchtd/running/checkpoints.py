@@ -21,7 +21,8 @@ from torchtd.folders import PLAN, UNFINISHED, flush
 from torchtd.results import storage
 from torchtd.results.describing import Describer, Rebuilder
 from torchtd.results.result import Result
-from torchtd.running.gathering import Arrays, Part
+from torchtd.results.variant import Arrays
+from torchtd.running.gathering import Part
 from torchtd.running.interrupts import Interrupts
 from torchtd.running.planning import Plan
 
@@ -58,6 +59,10 @@ class Checkpoints:
         """Those that have a file, and whether each is finished."""
         abouts = [_read(path, tensors=False)[1] for path in sorted(self._own.glob("part-*"))]
         return {Part(*about["part"]): about["finished"] for about in abouts}
+
+    def finished_budget(self) -> int:
+        """That of the result which is in the folder already, or 0."""
+        return storage.read_about(self._folder)[0]["options"]["budget"] if (self._folder / storage.RUN).exists() else 0
 
     def read(self, part: Part) -> Arrays:
         return _read(self._own / _name(part))[0]

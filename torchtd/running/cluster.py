@@ -19,7 +19,8 @@ from distributed.protocol import pickle  # it can send classes that exist in a s
 from torchtd.devices import check_device, plain_tensors
 from torchtd.engines.base import REPORT_EVERY
 from torchtd.errors import forwarded, warn
-from torchtd.running.gathering import CPU, Arrays, Part
+from torchtd.results.variant import Arrays
+from torchtd.running.gathering import CPU, Part
 from torchtd.running.planning import SLICE_BYTES, USABLE, Plan, busy_size
 from torchtd.running.trainer import Trainer
 from torchtd.state import free_bytes

@@ -2,20 +2,22 @@
 
 import contextlib
 import dataclasses
+import math
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from torchtd.errors import SettingError, warn
 from torchtd.results.result import Result
+from torchtd.results.variant import Arrays
 from torchtd.running.checkpoints import Checkpoints
 from torchtd.running.extending import Earlier
-from torchtd.running.gathering import Arrays, Gathered, Part
+from torchtd.running.gathering import Gathered, Part
 from torchtd.running.planning import Plan
 from torchtd.running.progress import progress_bar
 from torchtd.running.runner import Batch
-from torchtd.settings import plain
 
 
 def execute(plan: Plan, folder: Path | None = None, earlier: Earlier | None = None) -> Result:
@@ -55,6 +57,8 @@ class _Execution:
             elif oversight.callback and not self._learners_done:
                 self._run_together(self._parts(), oversight.callback)
             else:
+                if oversight.callback:
+                    warn("the callback is not called, because some of the run's learners have finished already")
                 for part in self._parts():
                     self._run_together([part], None)
         ends = self._earlier.join(self.gathered.whole, self._ends) if self._earlier else self._ends
@@ -91,14 +95,16 @@ class _Execution:
             if callback and self._stops(callback, bins):
                 self._ends = self._ends[:bins]
                 break
-        for part in parts:
-            self._add(part, trainers[part.variant].finish(self._live[part], len(self._ends), self._tick))
-            del self._live[part]
+        # All finish before any is added, or a checkpoint could hold some that a callback stopped and some it did not.
+        outcomes = [trainers[part.variant].finish(self._live[part], len(self._ends), self._tick) for part in parts]
+        self._live = {}
+        for part, outcome in zip(parts, outcomes, strict=True):
+            self._add(part, outcome)
 
     def _first_pause(self) -> int:
-        """How many bins end the first that no learner is past already."""
+        """How many bins end the first that no learner is past already, nor the result that this run will replace."""
         reached = max(int(batch.learners.budget.used.get().max()) for batch in self._live.values())
-        beyond = int(self._earlier.result.bin_ends[-1]) + 1 if self._earlier else 0
+        beyond = self._checkpoints.finished_budget() + 1 if self._checkpoints else 0
         return 1 + int(np.searchsorted(self._ends, max(reached, beyond)))
 
     def _stops(self, callback: Callable[[Result], object], bins: int) -> bool:
@@ -106,7 +112,7 @@ class _Execution:
         for part, batch in self._live.items():
             latest.add(part, batch.outcome(slice(bins - 1, bins)))
         try:
-            return plain(callback(self._result(latest, self._ends[bins - 1 : bins]))) is True
+            return _is_true(callback(self._result(latest, self._ends[bins - 1 : bins])))
         except Exception:
             self._save()
             raise
@@ -133,3 +139,12 @@ class _Execution:
                 self._unsaved.pop()
             for part, batch in self._live.items():
                 self._checkpoints.write(part, batch.snapshot(), finished=False)
+
+
+def _is_true(answer: Any) -> bool:
+    """A callback's comparison may give an array: a mean over the seeds still has an axis for its one bin."""
+    if "bool" not in str(getattr(answer, "dtype", "")):
+        return answer is True
+    if (count := math.prod(answer.shape)) != 1:
+        raise SettingError(f"callback returned {count:,} truth values: make them one with .all() or .any()")
+    return bool(answer.item())

@@ -5,10 +5,10 @@ import dataclasses
 import numpy as np
 import torch
 
+from torchtd.recording import MEANS
 from torchtd.results.result import Result
-from torchtd.running.gathering import Arrays, Part, under
-
-MEANS = ("return", "length")
+from torchtd.results.variant import Arrays, under
+from torchtd.running.gathering import Part
 
 
 @dataclasses.dataclass

@@ -10,10 +10,8 @@ from torch import Tensor
 
 from torchtd.job import Job, Settings
 from torchtd.results.result import Result
-from torchtd.results.variant import Variant
+from torchtd.results.variant import Arrays, Variant, under
 from torchtd.sweep import Grid
-
-Arrays = dict[str, Tensor]  # each with one row a learner, under a name such as "weights" or "curves/return"
 
 CPU = torch.device("cpu")
 OWN = ("weights", "extra/", "state/")  # these have the shape of their variant; the rest span the whole grid
@@ -88,10 +86,6 @@ class Gathered:
 
     def _rows(self, part: Part) -> slice | np.ndarray:
         return part.rows if len(self._jobs) == 1 else self._numbers[part.variant][part.rows]
-
-
-def under(prefix: str, arrays: Arrays) -> Arrays:
-    return {name.removeprefix(prefix): array for name, array in arrays.items() if name.startswith(prefix)}
 
 
 def _place(arrays: Arrays, name: str, size: int, rows: slice | np.ndarray, array: Tensor, device: torch.device) -> None:

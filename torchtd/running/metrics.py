@@ -29,6 +29,7 @@ def parse_record(record: Any, grid: Grid) -> tuple[tuple[str, ...], dict[str, Pr
         return ("return", "length"), {}
     names: list[str] = []
     probes: dict[str, Probe] = {}
+    taken = {*METRICS, *RESERVED, *(each.name for axis in grid.axes for each in (axis, *axis.members))}
     single = isinstance(record, str | Mapping) or not isinstance(record, Iterable)
     for item in [record] if single else record:
         if isinstance(item, str) and item in METRICS:
@@ -40,7 +41,7 @@ def parse_record(record: Any, grid: Grid) -> tuple[tuple[str, ...], dict[str, Pr
                     f"record takes {', '.join(map(repr, METRICS))} or functions of the weights, got {probe!r}"
                 )
             name = "metric" if name == "<lambda>" else name
-            if not isinstance(name, str) or "/" in name or name in {*METRICS, *RESERVED, *grid.dims, *probes, ""}:
+            if not isinstance(name, str) or "/" in name or name in {*taken, *probes, ""}:
                 raise SettingError(f"record cannot use the name {name!r}: pass {{'another name': function}}")
             probes[name] = probe
     return tuple(names), probes

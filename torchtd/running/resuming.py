@@ -69,22 +69,22 @@ def resume(
             _require_unchanged(own, vars(plan.settings) | changes, vars(settings) | {"record": options.record})
             return plan
 
-        def carry_out(plan: Plan, extends: bool) -> Result:
-            return execute(plan, folder, Earlier(storage.load(folder), storage.read_state(folder)) if extends else None)
+        def carry_out(budget: int, extends: bool) -> Result:
+            earlier = Earlier(storage.load(folder), storage.read_state(folder)) if extends else None
+            return execute(planned(budget), folder, earlier)  # planned last, for the memory that is left
 
         saved_by = about["versions"]["torchtd"]
         if pending and saved_by != version("torchtd"):
             raise SettingError(f"the run in '{folder}' can be finished only by torchtd {saved_by}, which began it")
         if pending:
-            result = carry_out(planned(options.budget), about["extends"])
+            result = carry_out(options.budget, about["extends"])
             if budget == options.budget or result.bin_ends[-1] < options.budget:  # or the callback stopped it
                 return result
         elif budget == options.budget:
             return _with_classes(storage.load(folder), planned(budget)) if own else storage.load(folder)
-        plan = planned(budget)
         if why := _why_not_extended(options, folder, saved_by):
             warn(f"the longer run starts again from its first step, because {why}")
-        return carry_out(plan, extends=not why)
+        return carry_out(budget, extends=not why)
 
 
 def _budget(options: Options, steps: Any, episodes: Any) -> int:

@@ -10,7 +10,8 @@ from torchtd.engines import Engine, make_engine
 from torchtd.errors import SettingError
 from torchtd.job import Job
 from torchtd.results.result import Result
-from torchtd.running.gathering import Arrays, Gathered, Part
+from torchtd.results.variant import Arrays
+from torchtd.running.gathering import Gathered, Part
 from torchtd.running.progress import progress_bar
 from torchtd.state import Variable
 from torchtd.step import Learners
@@ -150,7 +151,10 @@ class Batch:
 
 
 def first_reading(name: str, probe: Probe, weights: Tensor) -> Tensor:
-    first = torch.as_tensor(probe(weights))
+    first = probe(weights)
+    if first is None:
+        raise SettingError(f"record function {name!r} must return one row for each learner, got None")
+    first = torch.as_tensor(first)
     if first.shape[:1] != weights.shape[:1]:
         raise SettingError(
             f"record function {name!r} must return one row for each learner, got shape {list(first.shape)}"

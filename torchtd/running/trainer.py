@@ -10,8 +10,7 @@ from torch import Tensor
 from torchtd.engines import Engine
 from torchtd.job import DECIDING, Job
 from torchtd.results.options import Options
-from torchtd.results.variant import Variant
-from torchtd.running.gathering import Arrays
+from torchtd.results.variant import Arrays, Variant
 from torchtd.running.metrics import ERRORS, error_recording
 from torchtd.running.runner import Batch, Probe, engine_for, first_reading, weights_of
 
