@@ -85,7 +85,7 @@ def test_a_failed_write_hands_over_the_result(tmp_path, monkeypatch):
 def test_a_truncated_file_is_a_clear_error(name, tmp_path):
     RUNS["functions"](tmp_path)
     (tmp_path / name).write_bytes((tmp_path / name).read_bytes()[:60])
-    with pytest.raises(td.SettingError, match="cannot be read"):
+    with pytest.raises(td.SettingError, match=f"{name}' cannot be read"):
         td.load(tmp_path)
 
 

@@ -152,11 +152,14 @@ def _write_netcdf(data: Any, path: Path) -> None:
 
 
 @contextlib.contextmanager
-def reading(folder: Path) -> Iterator[None]:
+def reading(path: Path) -> Iterator[None]:
+    """Name the folder, or the innermost file, in an error."""
     try:
         yield
+    except SettingError:
+        raise
     except (OSError, ValueError, KeyError, TypeError, SafetensorError) as error:
-        raise SettingError(f"the run in '{folder}' cannot be read: {type(error).__name__}: {error}") from error
+        raise SettingError(f"the run in '{path}' cannot be read: {type(error).__name__}: {error}") from error
 
 
 def load(folder: str | os.PathLike[str]) -> Result:
@@ -170,14 +173,14 @@ def load(folder: str | os.PathLike[str]) -> Result:
 
 
 def read_about(folder: Path) -> tuple[dict[str, Any], Rebuilder]:
-    run = json.loads((folder / RUN).read_text(encoding="utf-8"))
-    _check_format(run)
+    with reading(folder / RUN):
+        run = json.loads((folder / RUN).read_text(encoding="utf-8"))
+        _check_format(run)
     return run, Rebuilder(_read_tensors(folder / TENSORS, settings=True))
 
 
 def read_state(folder: Path) -> Arrays:
-    with reading(folder):
-        return _read_tensors(folder / STATE)
+    return _read_tensors(folder / STATE)
 
 
 def _check_format(run: dict[str, Any]) -> None:
@@ -187,20 +190,25 @@ def _check_format(run: dict[str, Any]) -> None:
 
 def _read_tensors(path: Path, settings: bool = False) -> Arrays:
     """Those of the settings, or all the others. They are copies, which do not depend on the file."""
-    with safe_open(path, "pt") as file:
+    with reading(path), safe_open(path, "pt") as file:
         names = [name for name in file.keys() if name.startswith("settings/") == settings]  # noqa: SIM118
         return {name: file.get_tensor(name).clone() for name in names}
 
 
-def _read(folder: Path) -> Result:
+def _read_netcdf(path: Path) -> Any:
     import xarray
 
+    with reading(path):
+        return xarray.load_dataset(path, engine="h5netcdf")
+
+
+def _read(folder: Path) -> Result:
     run, rebuild = read_about(folder)
     settings, grid, options = rebuild_about(run, rebuild)
     tensors = _read_tensors(folder / TENSORS)
-    curves, summary = (xarray.load_dataset(folder / name, engine="h5netcdf") for name in (CURVES, SUMMARY))
+    curves, summary = _read_netcdf(folder / CURVES), _read_netcdf(folder / SUMMARY)
 
-    def by_learner(data: xarray.Dataset) -> dict[str, np.ndarray]:
+    def by_learner(data: Any) -> dict[str, np.ndarray]:
         return {str(name): part.values.reshape(grid.size, *part.shape[len(grid.dims) :]) for name, part in data.items()}
 
     def variant(number: int, saved: dict[str, Any]) -> Variant:
