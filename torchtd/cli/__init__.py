@@ -4,6 +4,7 @@ import argparse
 import contextlib
 import importlib
 import io
+import re
 import signal
 import sys
 import warnings
@@ -41,7 +42,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     except BrokenPipeError:  # the reader, such as `head`, has had enough
         return 141
     except (TorchTDError, OSError, MemoryError, NotImplementedError) as error:
-        _say(f"error: {' '.join(str(error).split()) or type(error).__name__}", error)
+        _say(f"error: {_one_line(error) or type(error).__name__}", error)
         return 2
     except KeyboardInterrupt as error:
         _say("interrupted", error)
@@ -65,10 +66,16 @@ def _sigterm_interrupts() -> Iterator[None]:
         signal.signal(signal.SIGTERM, previous)
 
 
+def _one_line(message: object) -> str:
+    text = " ".join(re.sub(r"\x1b\[\d*m", "", str(message)).split())  # Gymnasium colours its warnings
+    names = sys.modules.get(f"{__name__}.names")  # it imports torch, which a mistyped command need not wait for
+    return names.respelt(text) if names else text
+
+
 def _say(text: str, error: BaseException) -> None:
     command = vars(error).get("carry_on")
     print(f"torchtd: {text}" + (f"; to carry on: {command}" if command else ""), file=sys.stderr)
 
 
 def _show_warning(message: Any, *where: Any, **more: Any) -> None:
-    print(f"torchtd: warning: {message}", file=sys.stderr)
+    print(f"torchtd: warning: {_one_line(message)}", file=sys.stderr)

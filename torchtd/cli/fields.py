@@ -57,6 +57,8 @@ def from_text(form: str, text: str) -> Any:
         if not all(sign for _, sign, _ in pairs):
             raise SettingError(f"{text!r} is not of the form KEY=VALUE,KEY=VALUE")
         return {key.strip() or key: guessed(value.strip()) for key, _, value in pairs}
+    if form in ("int", "real", "tuple", "any") and re.search(r"\d,0\d", text):
+        raise SettingError(f"a comma makes a list, so {text!r} is not one number: write 1000, or 0.05")
     values = [value for part in listed(text) for value in _values(form, part)]
     if form == "any" and any(isinstance(value, str) for value in values):
         return text

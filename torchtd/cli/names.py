@@ -82,6 +82,13 @@ def kebab(name: str) -> str:
     return re.sub(r"(?<=[a-z0-9])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])", "-", name).lower()
 
 
+def respelt(message: str) -> str:
+    """A message of the library, with `td.Tiles()` and the like as a flag or an experiment file names them."""
+    names = {kind.__name__: name for role in ROLES for name, kind in built_in(role).items()}
+    call = r"(?:\btd\.(?:envs\.)?|(?<=[a-z]=))([A-Z]\w+)(?:\([^()]*\))?"
+    return re.sub(call, lambda found: repr(names[found[1]]) if found[1] in names else found[0], message)
+
+
 def is_required(field: dataclasses.Field[Any]) -> bool:
     return field.default is dataclasses.MISSING and field.default_factory is dataclasses.MISSING
 

@@ -64,7 +64,8 @@ class Environment(Component, _Defaults):
 
 
 def check_env(env: Any) -> None:
-    check_kind("env", env, Environment, "td.envs.Racetrack()")
+    of_gymnasium = isinstance(env, str) or hasattr(env, "unwrapped")
+    check_kind("env", env, Environment, f"td.envs.{'FiniteMDP.from_gymnasium(env)' if of_gymnasium else 'Racetrack()'}")
     for name, value in vars(env).items():
         if isinstance(value, Varying):
             raise SettingError(f"{name} cannot follow a schedule: only the settings of a rule or a policy can")
@@ -149,6 +150,8 @@ def move(env: Environment, state: EnvState, action: Tensor, noise: Noise) -> tup
     outcome = env.step(map_state(torch.clone, state), action.clone(), noise.within("step"))
     if not isinstance(outcome, tuple) or len(outcome) != 3:
         raise SettingError(f"{type(env).__name__}.step must return (next_state, reward, terminated)")
+    if torch.as_tensor(outcome[2]).is_floating_point():
+        raise SettingError("env.step must return (next_state, reward, terminated), but its third item is a real number")
 
     def like(new: Any, old: Tensor) -> Tensor:
         new = _per_env("step", "state", new, noise)

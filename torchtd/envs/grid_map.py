@@ -9,6 +9,9 @@ from torchtd.errors import SettingError
 
 SYMBOLS = {".": "open", "#": "wall", "S": "start", "G": "goal", "H": "hole", "C": "cliff"}
 BETWEEN = re.compile(r'[\s,;"]')  # what a person or a spreadsheet puts between cells
+CELL = r'[^\s,;"]'
+# A blank among packed cells, or an empty cell of a spreadsheet.
+BLANK = re.compile(rf'{CELL}{{2}} +{CELL}|{CELL} +{CELL}{{2}}|{CELL}(?:[ "]*[,;\t]){{2}}[\s,;"]*{CELL}')
 
 
 def read_map(source: Any) -> list[str]:
@@ -28,6 +31,8 @@ def read_map(source: Any) -> list[str]:
             known = ", ".join(f"{symbol} ({meaning})" for symbol, meaning in SYMBOLS.items())
             hint = "" if unit == "line" else ", or name a file that exists"
             raise SettingError(f"{where} has the unknown symbol {unknown[0]!r}: draw it with {known}{hint}")
+        if BLANK.search(line):
+            raise SettingError(f"{where} has a blank cell: draw an open one as '.'")
         if row and rows and len(row) != len(rows[0]):
             raise SettingError(f"{where} has {len(row)} cells, but the first row has {len(rows[0])}")
         rows += [row.upper()] if row else []

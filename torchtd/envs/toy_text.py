@@ -27,12 +27,12 @@ def read_task(env: Any, gamma: Setting, start: Any, options: dict[str, Any]) -> 
     if isinstance(env, str):
         try:
             made = gymnasium.make(env, **options)
-        except (gymnasium.error.Error, TypeError, ImportError) as error:
-            raise SettingError(f"Gymnasium cannot make {env!r}: {error}") from error
+        except Exception as error:  # a task may raise anything for an option that it does not know
+            raise SettingError(f"Gymnasium cannot make {env!r}: {type(error).__name__}: {error}") from error
         with made:
             return read_task(made, gamma, start, {})
     if not isinstance(env, gymnasium.Env):
-        raise SettingError(f"env must be one Gymnasium environment, or an id such as 'FrozenLake-v1'; got {env!r}")
+        raise SettingError(f"env must be one Gymnasium environment, or an id such as 'FrozenLake-v1'; got {env!r:.80}")
     if options:
         raise SettingError(f"{', '.join(options)} can go with an id only, since this environment is already made")
     task, name = env.unwrapped, type(env.unwrapped).__name__

@@ -45,11 +45,15 @@ class Boxed(Features):
         return self.dimensions
 
     def over(self, space: Space) -> Self:
+        own = space.bounds or (0, (space.n_observations or 1) - 1)
         if self.bounds is not None:
+            # Only a log's constant column has no width. Any other is a pair given for each coordinate.
+            if np.equal(*self.bounds).any() and not np.array_equal(np.ravel(self.bounds), np.ravel(own)):
+                raise SettingError(f"bounds are (lows, highs), and {self.bounds} leave a coordinate no width")
             return self
         if space.bounds is None and space.n_observations is None:
             raise SettingError(f"{type(self).__name__} needs bounds=(lows, highs), because env has no bounds")
-        return dataclasses.replace(self, bounds=space.bounds or (0, (space.n_observations or 1) - 1))
+        return dataclasses.replace(self, bounds=own)
 
     @property
     def dimensions(self) -> int:

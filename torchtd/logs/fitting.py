@@ -4,7 +4,9 @@ import dataclasses
 import os
 from typing import Any
 
+import numpy as np
 import torch
+from torch import Tensor
 
 from torchtd.devices import check_device, check_dtype, plain_tensors
 from torchtd.engines import ENGINES
@@ -16,12 +18,15 @@ from torchtd.logs.logged import Logged
 from torchtd.policies import EpsilonGreedy
 from torchtd.results import storage
 from torchtd.results.result import Result
+from torchtd.results.starting import Start
 from torchtd.rules import LSTD, ExpectedSarsa, Rule
 from torchtd.running.gathering import over_variants
 from torchtd.running.metrics import ERRORS, parse_record
 from torchtd.running.runner import engine_for, run
 from torchtd.settings import Setting, check_choice, check_count, check_kind
+from torchtd.step import Learners
 from torchtd.sweep import Axis, Grid
+from torchtd.weights import Weights
 
 
 @plain_tensors
@@ -45,12 +50,15 @@ def fit(
     Args:
         update: "step" applies each increment at once, and "episode" applies their sum at the episode's end, both in
             one pass. "batch" gives the values at which repeated presentation of the whole set settles.
-        init: The first value of every weight: a number, or a sweep of them.
+        init: The first value of every weight: a number or a sweep of them. Or one learner's weights.
     """
     check_kind("episodes", episodes, Episodes, "td.Episodes.from_frame(frame)")
     check_choice("update", update, ("step", "episode", "batch"))
     check_choice("engine", engine, ENGINES)
     dtype, device = check_dtype(dtype), check_device(device)
+    start = None
+    if isinstance(init, Tensor | np.ndarray) and init.ndim:
+        start, init = Start.everywhere(init), 0.0
     settings = Settings(None, rule, None, Table() if features is None else features, init)
     grid = Grid.over(settings, Axis("dataset", episodes.datasets) if episodes.datasets else Axis("seed", range(1)))
     metrics, probes = parse_record(record, grid)
@@ -67,7 +75,7 @@ def fit(
         working = (torch.float64, torch.device("cpu")) if mode == "batch" else (dtype, device)
         check_kind("rule", settings.rule, Rule, "td.TD()")
         source = Logged(episodes, settings.rule, *working)
-        job = _job(settings, grid, source, mode, metrics, check_count("bins", bins, MAX_BINS))
+        job = _job(settings, grid, source, mode, metrics, check_count("bins", bins, MAX_BINS), start)
         job.miniature(2, 1)  # refuses what would not fit, before anything large is made
         if mode == "batch":
             from torchtd.logs.settling import settle  # scipy is loaded only here
@@ -86,7 +94,30 @@ def fit(
     return result
 
 
-def _job(settings: Settings, grid: Grid, source: Logged, update: str, metrics: tuple[str, ...], bins: int) -> Job:
+@dataclasses.dataclass(frozen=True)
+class _Job(Job):
+    start: Start | None = None
+
+    def learners(self, exact: Tensor | None = None) -> Learners:
+        learners = super().learners(exact)
+        values = learners.memory.values
+        if self.start:
+            self.start.check(self.grid, torch.Size(values.shape))
+            for part in values, *learners.memory.episodic:
+                if isinstance(part, Weights) and part.layout.init is values.layout.init:
+                    part.flat.copy_(self.start.arrays[0]["weights"].flatten(1))
+        return learners
+
+
+def _job(
+    settings: Settings,
+    grid: Grid,
+    source: Logged,
+    update: str,
+    metrics: tuple[str, ...],
+    bins: int,
+    start: Start | None,
+) -> Job:
     check_kind("features", settings.features, Features, "td.Table()")
     space = source.space()
     if space.n_observations is None and isinstance(settings.features, Table):
@@ -94,7 +125,7 @@ def _job(settings: Settings, grid: Grid, source: Logged, update: str, metrics: t
     # The log does not say what policy acted, so an expectation is under the default one.
     policy = EpsilonGreedy() if isinstance(settings.rule, ExpectedSarsa) and settings.rule.target is None else None
     settings = dataclasses.replace(settings, policy=policy, features=settings.features.over(space)).checked()
-    return Job(
+    return _Job(
         settings=settings,
         grid=grid,
         source=source,
@@ -108,4 +139,5 @@ def _job(settings: Settings, grid: Grid, source: Logged, update: str, metrics: t
         metrics=metrics,
         dtype=source.dtype,
         device=source.device,
+        start=start,
     )

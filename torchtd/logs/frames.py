@@ -12,6 +12,7 @@ from torchtd.logs.episodes import UNKNOWN
 
 OPTIONAL = ("action", "dataset", "t", "prob")
 AT_ENDS = ("terminated", "truncated", "next_action")  # these, and the next state, matter only on an episode's last row
+DONE = ("done", "terminal")  # these stand for `terminated` in a log that has no other column to say how episodes end
 FLAGS = {"true": 1, "false": 0, "1": 1, "0": 0, "1.0": 1, "0.0": 0}
 PLAIN = ("integer", "floating", "mixed-integer-float", "string", "boolean")  # kinds of label that netCDF can hold
 
@@ -53,6 +54,7 @@ def known_columns(headings: Sequence[Any], coordinates: list[str]) -> dict[int, 
             hint = "; for continuous states, list their columns as `state`" if name == "state" else ""
             raise SettingError(f"the episodes have no {name!r} column; their columns are {list(headings)}{hint}")
     known = ["episode", "reward", *state, *(f"next_{name}" for name in state), *OPTIONAL, *AT_ENDS]
+    known += [] if {"terminated", "truncated"}.intersection(names) else DONE
     for name in known:
         if names.count(name) > 1:
             raise SettingError(f"the episodes have more than one {name!r} column")
@@ -66,7 +68,8 @@ def read_frame(frame: pd.DataFrame, coordinates: list[str]) -> dict[str, Any]:
     frame, lengths, dataset, datasets = _in_order(frame)
     last = np.zeros(len(frame), bool)
     last[np.cumsum(lengths) - 1] = True
-    ended, truncated = (_flags(frame, name, last) for name in ("terminated", "truncated"))
+    ending = next((name for name in DONE if name in frame and name not in coordinates), "terminated")
+    ended, truncated = (_flags(frame, name, last) for name in (ending, "truncated"))
     terminated = last & np.where(ended == UNKNOWN, truncated != 1, ended == 1)
     cut = last & ~terminated
     if coordinates:

@@ -60,7 +60,7 @@ def rollout(
     limit = time_limit(env, max_episode_steps)
     mdp = env.model() if isinstance(policy, Fixed) and len(policy.probabilities) != env.n_observations else None
     by_state = mdp if mdp and policy and sees_states(policy, mdp) else None
-    task = dataclasses.replace(by_state, observations=None) if by_state else env
+    task = dataclasses.replace(by_state, observations=None, available=None) if by_state else env
     if isinstance(policy, Fixed):
         policy.table(task.n_observations, task.n_actions)
 

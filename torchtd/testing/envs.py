@@ -80,8 +80,6 @@ def _play(env: Environment, steps: int, seed: int, dtype: torch.dtype) -> Sample
     for step in range(steps):
         closely, action = step < CLOSELY or step % CLOSELY == 0, _choose(env, obs, action, noise.within("check"))
         after, reward, terminated = run("step", move, closely, state, action, noise)
-        if step == 0:
-            _check_order(copies.step(map_state(torch.clone, state), action.clone(), noise))
         _check_finite("a reward", reward)
         rows.append((obs, action, reward, look(after, closely, "step"), terminated))
         noise, age = noise.after(), age + 1
@@ -100,11 +98,6 @@ def _choose(env: Environment, obs: Tensor, last: Tensor, noise: Noise) -> Tensor
     available = env.available[obs.long()]
     other = (available.cumsum(1) <= noise.integer(available.sum(1), "other")[:, None]).sum(1)
     return torch.where(available[torch.arange(COPIES), action], action, other)
-
-
-def _check_order(outcome: tuple[Any, Any, Any]) -> None:
-    if torch.as_tensor(outcome[2]).is_floating_point():
-        raise BrokenContract("step must return (next_state, reward, terminated), but its third item is a real number")
 
 
 def _check_finite(what: str, values: Tensor) -> None:

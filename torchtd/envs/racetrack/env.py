@@ -37,6 +37,12 @@ RANDOM_SIZE, SMALLEST = (16, 16), 6
 MAX_LAYOUT = 2**24 - 1  # float32 holds every whole number up to here
 
 
+class _Preset(str):
+    """A word that a rule set filled in. `dataclasses.replace` passes it on as if the user had given it."""
+
+    rules: str
+
+
 def _field(help: str, *choices: str, default: Any = None) -> Any:
     return dataclasses.field(default=default, metadata={"help": help} | ({"choices": choices} if choices else {}))
 
@@ -162,9 +168,19 @@ class Racetrack(Environment):
     def _fill_in_rules(self, from_file: dict[str, float]) -> None:
         rules = ("notebook" if self.track == "notebook" else "barto") if self.rules is None else self.rules
         check_choice("rules", rules, tuple(RULE_SETS))
+        others = [word.rules for word in vars(self).values() if isinstance(word, _Preset) and word.rules != rules]
+        if len(others) > 1:  # one may have been borrowed on purpose
+            raise SettingError(
+                f"rules={rules!r} would change nothing, since the fields are those of {others[0]!r}: "
+                f"make a new Racetrack(track, rules={rules!r})"
+            )
         # Only ZMDP's files have settings, which are those of its own rules.
         usual = RULE_SETS[rules] | (from_file if rules == "barto" else {})
         gamma = usual.pop("gamma", NOTEBOOK_GAMMA if rules == "notebook" else 1.0)
+        for name, value in usual.items():
+            if isinstance(value, str):
+                usual[name] = word = _Preset(value)
+                word.rules = rules
         vars(self).update(
             {name: usual[name] for name in usual if getattr(self, name) is None}, rules=rules, gamma=gamma
         )

@@ -59,6 +59,7 @@ def _file_text(path: str | os.PathLike[str]) -> str:
 
 def _array_text(array: Any) -> str:
     """The text of rows that are each a string or a sequence of cells."""
+    array = array.to_numpy() if hasattr(array, "to_numpy") else array
     if hasattr(array, "tolist"):
         if len(array.shape) == 2:
             check_size("the track array", *array.shape)
