@@ -85,7 +85,6 @@ def test_a_step_that_swaps_its_reward_and_its_flag_is_refused():
         ("train random-walk td --steps 1 --seeds 1,000", "a comma makes a list"),
         ("train random-walk td --steps 1 --alpha 0,05", "a comma makes a list"),
         ("train mountain-car sarsa --steps 1", "pass features such as 'tiles'"),
-        ("solve gym:FrozenLake-v1 --options map_name=9x9", "KeyError: '9x9'"),
     ],
 )
 def test_the_command_line_names_the_cause_in_its_own_words(command, cause, capsys, tmp_path):

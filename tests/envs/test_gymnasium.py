@@ -238,3 +238,8 @@ def test_without_gymnasium_the_error_says_what_to_install(monkeypatch):
         monkeypatch.delitem(sys.modules, name, raising=False)
     with pytest.raises(td.TorchTDError, match="pip install"):
         FiniteMDP.from_gymnasium("FrozenLake-v1")
+
+
+def test_an_option_that_the_task_rejects_is_a_setting_error():
+    with pytest.raises(td.SettingError, match="KeyError: '9x9'"):
+        FiniteMDP.from_gymnasium("FrozenLake-v1", map_name="9x9")
