@@ -15,6 +15,7 @@ from torchtd.engines.watching import BUILDERS, OperatorMode
 aten = torch.ops.aten
 CUDA, CPU = torch.device("cuda", 0), torch.device("cpu")
 TAG = torch.device("cpu", 1)  # how "cuda" is spelt to torch's operators
+ATTRIBUTES = {Tensor.device.__get__: CUDA, Tensor.is_cpu.__get__: False, Tensor.is_cuda.__get__: True}
 INDEXING = aten.index, aten.index_put, aten.index_put_
 DIVISIONS = {aten.div.Tensor: aten.mul.Tensor, aten.div_.Tensor: aten.mul_.Tensor}
 
@@ -37,8 +38,8 @@ class _Functions(TorchFunctionMode):
         away = bool(args) and is_away(args[0])
         if func is torch.device or func is torch._C._nn._parse_to:
             return func(*[CUDA if arg is TAG else arg for arg in args], **kwargs)
-        if away and func == Tensor.device.__get__:
-            return CUDA
+        if away and func in ATTRIBUTES:
+            return ATTRIBUTES[func]
         if away and func in (Tensor.numpy, Tensor.__array__) and not kwargs.get("force"):
             raise TypeError("can't convert cuda:0 device type tensor to numpy")
         if func is Tensor.cpu:
