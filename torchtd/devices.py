@@ -1,7 +1,8 @@
 """The device, the dtype and the modes of torch that a run uses."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+import functools
+from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
 
 import torch
@@ -42,11 +43,11 @@ def check_dtype(dtype: Any) -> torch.dtype:
 
 def plain_tensors(function: Callable[P, R]) -> Callable[P, R]:
     """Run without autograd, and outside inference mode, whose tensors cannot be checked for changes."""
-    return torch.inference_mode(False)(torch.no_grad()(_cpu_by_default()(function)))
 
+    @functools.wraps(function)
+    def cpu_by_default(*args: P.args, **kwargs: P.kwargs) -> R:
+        # Naming a default device slows every call of torch, so it is done only to undo the user's.
+        with contextlib.nullcontext() if torch.get_default_device().type == "cpu" else torch.device("cpu"):
+            return function(*args, **kwargs)
 
-@contextlib.contextmanager
-def _cpu_by_default() -> Iterator[None]:
-    """Undo `torch.set_default_device`. Naming a default slows every call, so it is done only then."""
-    with contextlib.nullcontext() if torch.get_default_device().type == "cpu" else torch.device("cpu"):
-        yield
+    return torch.inference_mode(False)(torch.no_grad()(cpu_by_default))
