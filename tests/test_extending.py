@@ -263,4 +263,4 @@ def test_a_feature_maps_setting_can_be_swept(rule):
     for place, alone in enumerate((table, wide)):
         assert torch.equal(swept.values[place], alone.values)
         score = (lambda result: result.greedy_return()) if rule.control else (lambda result: result.curves["rms"])
-        assert_allclose(score(swept)[place], score(alone))
+        assert_allclose(score(swept)[place], score(alone), rtol=1e-6)

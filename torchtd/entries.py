@@ -5,10 +5,11 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from torchtd.primitives import EntryUpdate, Lists, any_nonzero, in_range
+from torchtd.primitives import EntryUpdate, Lists, across, any_nonzero, in_range
 from torchtd.state import State
 
 DENSE_LIMIT = 32  # up to this many entries, updating them all costs less than keeping a list
+FULL_LIMIT = 256  # the same for each entry that a step visits, where the pass over them runs at every step
 
 
 class Entries:
@@ -67,16 +68,41 @@ class DenseEntries(Entries):
             column.copy_(new)
 
 
+class FullEntries(Entries):
+    """Every entry has its place in memory. A pass over them all takes many at a time, which one over a list cannot."""
+
+    def __init__(self, state: State, size: int, columns: int) -> None:
+        super().__init__(state)
+        self._size, self._columns = size, [state.zeros(size, dtype=state.dtype) for _ in range(columns)]
+
+    def visit(self, index: Tensor, update: Callable[..., Sequence[Tensor]]) -> None:
+        _replace(self._columns, self._place(index), update, self._lanes())
+
+    def at(self, index: Tensor) -> Sequence[Tensor]:
+        return [column.gather(1, self._place(index)) for column in self._columns]
+
+    def each(self, update: EntryUpdate, where: Tensor | None = None) -> None:
+        lanes = self._lanes(where)
+
+        def some(places: Tensor) -> None:
+            _replace(self._columns, places, lambda *old: update(places, any_nonzero(old) & lanes[:, None], *old), lanes)
+
+        across(self._size, some, lanes)
+
+    def clear(self, where: Tensor) -> None:
+        self.each(lambda places, live, *old: [torch.zeros_like(column) for column in old], where)
+
+    def _place(self, index: Tensor) -> Tensor:
+        return in_range(index, self._size, "an entry")[:, None]
+
+
 class SparseEntries(Entries):
     def __init__(self, state: State, size: int, columns: int) -> None:
         super().__init__(state)
         self._lists = Lists(state, size, columns)
 
     def visit(self, index: Tensor, update: Callable[..., Sequence[Tensor]]) -> None:
-        lanes, place = self._lanes(), self._place(index)
-        before = [column.gather(1, place) for column in self._lists.columns]
-        for column, new, old in zip(self._lists.columns, update(*before), before, strict=True):
-            column.scatter_(1, place, torch.where(lanes[:, None], new, old))
+        _replace(self._lists.columns, self._place(index), update, self._lanes())
 
     def at(self, index: Tensor) -> Sequence[Tensor]:
         place = self._place(index)
@@ -92,6 +118,14 @@ class SparseEntries(Entries):
         return self._lists.find(in_range(index, self._lists.size, "an entry"), self._lanes())[:, None]
 
 
-def new_entries(state: State, size: int, columns: int) -> Entries:
-    dense = size <= DENSE_LIMIT and not state.shared
-    return (DenseEntries if dense else SparseEntries)(state, size, columns)
+def _replace(columns: Sequence[Tensor], places: Tensor, update: Callable[..., Sequence[Tensor]], lanes: Tensor) -> None:
+    before = [column.gather(1, places) for column in columns]
+    for column, new, old in zip(columns, update(*before), before, strict=True):
+        column.scatter_(1, places, torch.where(lanes[:, None], new, old))
+
+
+def new_entries(state: State, size: int, columns: int, visits: int = 0) -> Entries:
+    """The three kinds give the same numbers. `visits` is how many entries a step visits, if it also updates all."""
+    if state.shared or size > max(DENSE_LIMIT, FULL_LIMIT * visits):
+        return SparseEntries(state, size, columns)
+    return (DenseEntries if size <= DENSE_LIMIT else FullEntries)(state, size, columns)

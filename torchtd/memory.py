@@ -11,6 +11,7 @@ from torchtd import primitives
 from torchtd.entries import Entries, new_entries
 from torchtd.errors import SettingError
 from torchtd.features import Features, Table
+from torchtd.features.base import encode
 from torchtd.history import Cells, History
 from torchtd.settings import check_choice
 from torchtd.state import Variable
@@ -47,18 +48,20 @@ class Memory:
         """One weight for each learner, which every observation reads and adds to."""
         return self._weights(features=_Constant(), n_features=1, actions=0, init=init, step_sizes=None)
 
-    def trace(self, kind: str = "accumulating", of: Weights | None = None) -> Trace:
-        """An eligibility trace for the values, or for the weights `of`."""
+    def trace(self, kind: str = "accumulating", of: Weights | None = None, listed: bool = False) -> Trace:
+        """An eligibility trace for the values, or for the weights `of`. If `listed`, `each` skips its zeros."""
         check_choice("trace", kind, KINDS)
         weights = of or self.values
         if kind != "accumulating" and not weights.features.binary:
             raise SettingError(
                 f"trace={kind!r} needs features that are 0 or 1, and those of {type(weights.features).__name__} "
-                "are not: use 'accumulating' or 'true-online'"
+                "are not: use 'accumulating'"
             )
-        assert isinstance(weights, SparseWeights | DenseWeights)
-        made = SparseTrace(weights, kind) if isinstance(weights, SparseWeights) else DenseTrace(weights, kind)
-        return self._episodic(made)
+        if isinstance(weights, DenseWeights):
+            return self._episodic(DenseTrace(weights, kind))
+        assert isinstance(weights, SparseWeights)
+        active = 0 if listed else encode(weights.features, self._observation(), weights.count).shape[1]
+        return self._episodic(SparseTrace(weights, kind, active))
 
     def one_step_trace(self) -> Trace:
         """A trace for the values that forgets everything after each update, and costs nothing."""

@@ -25,6 +25,7 @@ class Twin(Protocol):
     def when(self, mask: Tensor, block: Callable[[Tensor], None]) -> None: ...
     def repeat(self, count: Tensor, block: Round, rare: bool, most: int | None) -> None: ...
     def in_range(self, index: Tensor, size: int, message: str) -> Tensor: ...
+    def across(self, size: int, block: Callable[[Tensor], None], where: Tensor) -> None: ...
     def shortcut(self, general: Tensor, quick: Shortcut) -> Tensor: ...
     def make_room(self, length: Tensor, tensors: Sequence[Tensor]) -> None: ...
     def find(self, lists: "Lists", key: Tensor, where: Tensor) -> Tensor: ...
@@ -53,6 +54,17 @@ def repeat(count: Tensor, block: Round, rare: bool = False, most: int | None = N
         return
     for number in range(int(count.max())):
         block(torch.full_like(count, number), count > number)
+
+
+def across(size: int, block: Callable[[Tensor], None], where: Tensor) -> None:
+    """Call `block(places)`, [lane, k], until the lanes in `where` have had each place below `size`, in no set order.
+
+    It must change nothing in the other lanes.
+    """
+    if recorder := twin.get():
+        recorder.across(size, block, where)
+    elif where.any():
+        block(torch.arange(size, device=where.device).expand(len(where), size))
 
 
 def in_range(index: Tensor, size: int, what: str) -> Tensor:

@@ -69,10 +69,11 @@ class OneStepTrace(Trace):
 class SparseTrace(Trace):
     """Keeps z for each entry. Under update="episode" it also keeps the increment earned so far, as the weights do."""
 
-    def __init__(self, weights: SparseWeights, kind: str) -> None:
+    def __init__(self, weights: SparseWeights, kind: str, active: int) -> None:
         self._weights, self._kind = weights, kind
         self._deferred = weights.update == "episode"
-        self._entries = new_entries(weights.state, weights.size, 2 + weights.state.shared if self._deferred else 1)
+        columns = 2 + weights.state.shared if self._deferred else 1
+        self._entries = new_entries(weights.state, weights.size, columns, active)
         self._resolution = torch.finfo(weights.state.dtype).eps / 2
 
     def mark(self, obs: Tensor, action: Tensor | None = None, by: Tensor | float = 1.0) -> None:

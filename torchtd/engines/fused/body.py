@@ -188,6 +188,11 @@ class Body:
                 self._emit_one(number)
         numbers = [number for number in numbers if ops[number].kind != "get"]
         with self._lane_by_lane(self.value(ops[opener].args[0]), numbers) as (inner, _):
+            if isinstance(size := ops[opener].detail, int):  # LLVM turns this loop into vectors of places
+                with code.count(constant("i32", 0), constant("i32", size)) as (cursor, _):
+                    inner._known.update({number: cursor for number in numbers if ops[number].kind == "cursor"})
+                    inner.emit(numbers, depth)
+                return
             length, kept_cell = inner._block.row(ops[opener].detail.length), code.cell("i32", constant("i32", 0))
             with code.count(constant("i32", 0), code.load("i32", length)) as (cursor, _):
                 counters = {"cursor": cursor, "kept": code.load("i32", kept_cell)}

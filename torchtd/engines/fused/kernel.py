@@ -29,8 +29,7 @@ def _optimised(text: str, machine: llvm.TargetMachine) -> llvm.ModuleRef:
     module.triple, module.data_layout = machine.triple, str(machine.target_data)
     module.verify()
     options = llvm.create_pipeline_tuning_options(speed_level=2)
-    # The code is in vectors already, and its inner loops are short.
-    options.loop_vectorization = options.slp_vectorization = options.loop_unrolling = False
+    options.slp_vectorization = options.loop_unrolling = False  # the code is in vectors of lanes already
     passes = llvm.create_pass_builder(machine, options)
     passes.getModulePassManager().run(module, passes)
     return module

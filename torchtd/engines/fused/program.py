@@ -61,7 +61,7 @@ class Op(NamedTuple):
     find(key, mask; lists)
     room(length; lists): notes that a list may grow by one
     each(mask; lists): opens a scope that runs for each entry. In it, cursor and kept are where the entry is read and
-        written, and keep(flag) says whether it stays
+        written, and keep(flag) says whether it stays. With a size in place of lists, it runs for each cursor below that
     """
 
     kind: str

@@ -106,6 +106,11 @@ class _Twins:
         block(number, going)
         self._tape.note("end")
 
+    def across(self, size: int, block: Callable[[Tensor], None], where: Tensor) -> None:
+        self._tape.note("across", size, where, place := self._blank(where[:, None], torch.int64))
+        block(place)
+        self._tape.note("end")
+
     def make_room(self, length: Tensor, tensors: Sequence[Tensor]) -> None:
         self._tape.note("make_room", [length, *tensors])
 

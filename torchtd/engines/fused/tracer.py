@@ -86,6 +86,12 @@ class _Events:
         if not any(op.kind in ("find", "room") for op in ops[opener.number :]):  # then one kernel serves any bound
             ops[opener.number] = ops[opener.number]._replace(detail=Loop(rare, None))
 
+    def across(self, size: int, where: Tensor, place: Tensor) -> None:
+        with self._shadows.inside("each", self._shadows.read(where), size) as opener:
+            cursors = [self._program.assume_below(cursor, size) for cursor in self._counter("cursor", opener)]
+            self._shadows.write(place, np.array(cursors)[:, None])
+            self.until_end()
+
     def make_room(self, tensors: Sequence[Tensor]) -> None:
         for lane, value in enumerate(self._shadows.read(tensors[0])[:, 0]):
             self._program.effect("room", value + 1, detail=self._arrays(tensors), lane=lane)
