@@ -90,3 +90,16 @@ def test_a_step_that_swaps_its_reward_and_its_flag_is_refused():
 def test_the_command_line_names_the_cause_in_its_own_words(command, cause, capsys, tmp_path):
     assert main([*command.split(), "--out", str(tmp_path / "run")]) == 2
     assert cause in capsys.readouterr().err
+
+
+def test_a_default_that_would_be_ignored_is_refused():
+    class Plain(td.envs.CliffWalking):
+        slip: float = 0.2
+
+    @dataclasses.dataclass(frozen=True)
+    class Unannotated(td.Sarsa):
+        lam = 0.9
+
+    for kind in Plain, Unannotated:
+        with pytest.raises(td.SettingError, match="would be ignored"):
+            kind()

@@ -49,7 +49,6 @@ def test_sizes_and_words_are_swept_beside_numbers():
         alone = td.train(td.envs.RandomWalk(n), td.TD(ALPHAS, lam=0.5, trace=trace), seeds=2, episodes=10)
         assert_same(result.sel(n=n, trace=trace), alone)
         assert torch.equal(result.sel(n=n).values[:, ["accumulating", "replacing"].index(trace)], alone.values)
-    assert result.stored_weights is None
     with pytest.raises(td.SettingError, match=r"differ in shape.*sel\(n=3"):
         _ = result.weights
 

@@ -52,5 +52,5 @@ def warn(message: str) -> None:
         notes.append(message)
         return
     modules = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(sys._getframe()))
-    ours = list(itertools.takewhile(lambda module: module.startswith(("torchtd.", "torch.")), modules))
+    ours = list(itertools.takewhile(lambda module: module.startswith(("torchtd.", "torch.", "contextlib")), modules))
     warnings.warn(message, TorchTDWarning, stacklevel=1 + len(ours))

@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import functools
+import inspect
 import math
 import textwrap
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -117,6 +118,7 @@ class Component:
     def __post_init__(self) -> None:
         for field in given_fields(self):
             value = getattr(self, field.name)
+            _refuse_ignored_default(type(self), field)
             if "choices" in field.metadata:
                 check_choice(field.name, value, field.metadata["choices"])
             elif "limits" in field.metadata and not (value is None and field.default is None):
@@ -124,6 +126,17 @@ class Component:
                     check_number(field.name, part, *field.metadata["limits"])
             elif isinstance(value, Sweep):
                 check_number(field.name, value)
+
+
+def _refuse_ignored_default(kind: type, field: dataclasses.Field[Any]) -> None:
+    owner = next((base for base in kind.__mro__ if field.name in vars(base)), None)
+    if owner is None or field.default is dataclasses.MISSING or vars(owner)[field.name] is field.default:
+        return
+    if "__dataclass_fields__" not in vars(owner) or field.name not in inspect.get_annotations(owner):
+        raise SettingError(
+            f"{owner.__name__}.{field.name} would be ignored: to change a field's default, "
+            "annotate it, and put @dataclass(frozen=True) on the class"
+        )
 
 
 class Varying(Component):

@@ -81,7 +81,9 @@ def fit(
             from torchtd.logs.settling import settle  # scipy is loaded only here
 
             result = settle(job, source, engine, progress)
-            result.stored_weights = result.weights.to(dtype).to(device)
+            settled = result.variants[0]
+            result = dataclasses.replace(result)  # forgets the weights that it has joined
+            settled.arrays["weights"] = settled.weights.to(dtype).to(device)
         else:
             result = run(job, engine_for(job, engine), progress, probes)
         result.visits, result.states = source.visits, episodes.states

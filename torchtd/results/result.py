@@ -65,19 +65,6 @@ class Result:
         """0 where every learner has state values."""
         return max(variant.n_actions for variant in self.variants)
 
-    @property
-    def stored_weights(self) -> Tensor | None:
-        """The weights, if they were kept and all have one shape."""
-        shapes = {variant.weights.shape[1:] for variant in self.variants if variant.arrays}
-        return self.weights if len(shapes) == 1 else None
-
-    @stored_weights.setter
-    def stored_weights(self, weights: Tensor) -> None:
-        flat = weights.flatten(0, len(self.grid.shape) - 1)
-        for variant in self.variants:
-            variant.arrays["weights"] = flat if len(self.variants) == 1 else flat[variant.grid.numbers]
-        vars(self)["weights"] = weights
-
     @functools.cached_property
     def weights(self) -> Tensor:
         """[..., feature] or [..., feature, action]. Where a sweep changes that shape, `sel` one value of it first."""

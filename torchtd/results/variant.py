@@ -53,7 +53,7 @@ class Variant:
         if self.is_table:
             return self.weights
         if self._env().n_observations is None:
-            raise SettingError("env has no n_observations, so its values cannot be listed: use predict(obs)")
+            raise SettingError("env has no n_observations, so its values cannot be listed: use predict(obs), or td.gym.policy(result) to act")
         return self.predict(torch.arange(self._env().n_observations))
 
     def predict(self, obs: Tensor) -> Tensor:

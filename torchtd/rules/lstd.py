@@ -35,7 +35,7 @@ class LSTD(Rule):
         if new.values.update != "step" or isinstance(self.ridge, Varying):
             raise SettingError("LSTD has no increments, so it takes no update= and no schedule for ridge")
         sums = {"matrix": new.totals(size * size), "vector": new.totals(size)}
-        return sums | {"trace": new.trace(), "start": (new.more_values(),)}
+        return sums | {"trace": new.trace(listed=True), "start": (new.more_values(),)}
 
     def update(self, t: Transition, values: Weights, matrix: Totals, vector: Totals, trace: Trace, start: Any) -> None:
         (here, x), (there, following) = values.terms(t.obs), values.terms(t.next_obs)

@@ -35,7 +35,7 @@ def _places(shape: tuple[int, ...], strides: tuple[int, ...], offset: int) -> np
 def places(tensor: Tensor) -> np.ndarray:
     """Where each element lies in the storage."""
     if tensor.numel() > LANES * UNROLL_LIMIT:
-        raise CannotFuse(f"a tensor of shape {list(tensor.shape)} is too large to unroll")
+        raise _too_large(tensor.shape)
     return _places(tuple(tensor.shape), tensor.stride(), int(tensor.storage_offset()))
 
 
@@ -177,14 +177,21 @@ class Shadows:
                 index = (index < 0).select(index + size, index, rarely=True)
             terms.append((self.program.bound(index, limit, INDEX_ERROR), size, stride))
         if isinstance(store, Registers) and math.prod(size for _, size, _ in terms) > UNROLL_LIMIT:
-            raise CannotFuse(f"a tensor of shape {list(tensor.shape)} is too large to unroll")
+            raise _too_large(tensor.shape)
         return place, terms
 
     @staticmethod
     def _check_size(coordinates: Sequence[np.ndarray]) -> None:
         shape = np.broadcast_shapes(*(np.shape(axis) for axis in coordinates))
         if math.prod(shape) > LANES * UNROLL_LIMIT:
-            raise CannotFuse(f"a tensor of shape {list(shape)} is too large to unroll")
+            raise _too_large(shape)
+
+
+def _too_large(shape: Sequence[int]) -> CannotFuse:
+    return CannotFuse(
+        f"a tensor of shape {list(shape)} is too large to unroll: "
+        f"an environment may have {UNROLL_LIMIT:,} elements, such as weights of dense features"
+    )
 
 
 def address(tensor: Tensor) -> int:
