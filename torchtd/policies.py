@@ -216,7 +216,8 @@ def within_available(policy: Policy | None, env: Environment) -> Policy | None:
     if isinstance(policy, Uniform):
         return Fixed(evenly(env.available, torch.float64))
     if isinstance(policy, Fixed) and len(policy.probabilities) == env.n_observations:
-        for obs, action in np.argwhere(policy.table(env.n_observations, env.n_actions) * ~env.available.numpy())[:1]:
+        barred = ~env.available.cpu().numpy()
+        for obs, action in np.argwhere(policy.table(env.n_observations, env.n_actions) * barred)[:1]:
             raise SettingError(f"policy takes action {action} at observation {obs}, where it is not available")
     return policy
 

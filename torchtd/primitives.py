@@ -64,7 +64,11 @@ def across(size: int, block: Callable[[Tensor], None], where: Tensor) -> None:
     if recorder := twin.get():
         recorder.across(size, block, where)
     elif where.any():
-        block(torch.arange(size, device=where.device).expand(len(where), size))
+        block(every_place(size, where))
+
+
+def every_place(size: int, lanes: Tensor) -> Tensor:
+    return torch.arange(size, device=lanes.device).expand(len(lanes), size)
 
 
 def in_range(index: Tensor, size: int, what: str) -> Tensor:

@@ -23,7 +23,8 @@ def bin_end(number: Any, budget: Any, bins: Any) -> Any:
 def mean_square(values: Tensor, exact: Tensor) -> Tensor:
     """The "rms" curve before its root, which numpy takes at the end: torch's is not always correctly rounded."""
     error = values - exact
-    return ordered_sum(error * error) / values.shape[1]
+    total = ordered_sum(error * error)
+    return total / torch.full_like(total, values.shape[1])  # CUDA multiplies by a plain number's reciprocal
 
 
 class Recorder:
@@ -73,14 +74,17 @@ class Recorder:
 
     def curves(self, bins: slice) -> dict[str, Tensor]:
         """[learner, bin] for each metric. Sums are wide, but a mean needs no more digits than the weights have."""
-        totals = {name: total[:, bins].cpu().numpy() for name, total in self._totals.items()}
+        totals, dtype = {name: total[:, bins] for name, total in self._totals.items()}, self._state.dtype
 
-        def mean(total: np.ndarray) -> np.ndarray:  # in one pass, where torch would make a wide copy first
-            with np.errstate(invalid="ignore", over="ignore"):
-                return np.divide(total, totals["episodes"], np.empty(total.shape, f"f{self._state.dtype.itemsize}"))
+        def mean(total: Tensor, count: Tensor) -> Tensor:
+            if total.device.type != "cpu":  # then a third as many bytes go to the host
+                return torch.div(total, count, out=torch.empty_like(total, dtype=dtype))
+            with np.errstate(invalid="ignore", over="ignore"):  # in one pass, where torch would make a wide copy first
+                means = np.divide(total.numpy(), count.numpy(), np.empty(total.shape, f"f{dtype.itemsize}"))
+            return torch.from_numpy(means)
 
         curves = {
-            name: torch.from_numpy(totals[name].copy() if name == "episodes" else mean(totals[name]))
+            name: totals[name].clone() if name == "episodes" else mean(totals[name], totals["episodes"])
             for name in self._metrics
         }
         return curves if self._rms is None else curves | {"rms": self._rms[:, bins]}

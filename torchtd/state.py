@@ -11,6 +11,8 @@ from torch import Tensor
 from torchtd import devices, unordered_sums
 from torchtd.errors import SettingError
 
+CACHE_LINE = 64  # bytes. A vector that straddles two is slower to store
+
 
 class Slot(NamedTuple):
     tensor: Tensor
@@ -118,7 +120,10 @@ class State:
         if self.device.type != "cpu":
             return torch.zeros(size, dtype=dtype, device=self.device)
         # numpy's zeros come on huge pages, and are not touched until a worker thread needs them
-        return torch.from_numpy(np.zeros(size, torch.empty(0, dtype=dtype).numpy().dtype))
+        count = math.prod(size) * dtype.itemsize
+        raw = np.zeros(count + CACHE_LINE, np.uint8)
+        aligned = raw[-raw.ctypes.data % CACHE_LINE :][:count]
+        return torch.from_numpy(aligned.view(torch.empty(0, dtype=dtype).numpy().dtype).reshape(size))
 
     def _claim(self, row_bytes: int, per_learner: bool) -> None:
         self.bytes_per_learner += row_bytes * (1 if per_learner else self.full_envs)

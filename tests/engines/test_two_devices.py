@@ -64,6 +64,23 @@ def test_control(env, features, obs):
     assert_agree(work)
 
 
+def test_an_env_may_be_made_on_the_device():
+    def work(device):
+        env = td.envs.MaximizationBias()
+        vars(env)["available"] = env.available.to(device)
+        result = td.train(env, td.QLearning(), policy=td.Fixed([0] * env.n_observations), **BRIEF, device=device)
+        return result, result.policy(seed=0).probabilities
+
+    assert_agree(work)
+
+
+def test_curves_have_the_hosts_bits():
+    arguments = {"init": td.Sweep(np.linspace(0, 1, 20)), "max_episode_steps": 1, **BRIEF}
+    with apart():
+        there = td.train(WALK, td.TD(), **arguments, device="cuda")
+    assert there.curves.equals(td.train(WALK, td.TD(), **arguments).curves)
+
+
 def test_errors_and_probes():
     def work(device):
         arguments = {"features": td.Aggregate(3), "record": ["rms", "ve", "pbe", {"sum": lambda w: w.sum(1)}]}

@@ -155,6 +155,9 @@ class _NoWaiting:
         for number in range(most):
             block(torch.full_like(count, number), count > number)
 
+    def across(self, size: int, block: Callable[[Tensor], None], where: Tensor) -> None:
+        block(primitives.every_place(size, where))
+
     def shortcut(self, general: Tensor, quick: primitives.Shortcut) -> Tensor:
         return general
 

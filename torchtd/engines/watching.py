@@ -17,6 +17,7 @@ from torchtd.errors import CannotFuse
 from torchtd.settings import Component
 
 BUILDERS = frozenset({torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor})
+SHARED_GENERATOR = random.random.__self__  # type: ignore[attr-defined]
 WATCHED = 1_000  # elements of a container or an array
 
 
@@ -39,7 +40,7 @@ def python_unchanged(batch: object) -> Iterator[None]:
     watching, calls = threading.active_count() > 1 and sys.getprofile() is None, [0]
 
     def watch(frame: object, event: str, called: object) -> None:
-        calls[0] += event == "c_call" and isinstance(getattr(called, "__self__", None), random.Random)
+        calls[0] += event == "c_call" and getattr(called, "__self__", None) is SHARED_GENERATOR
 
     def generators() -> Any:
         return calls[0] if watching else random.getstate(), list(_contents(np.random.get_state(), True, set()))

@@ -54,7 +54,7 @@ class FiniteMDP(Environment):
         if seen is not None and seen.shape != (n_states,):
             raise SettingError(f"observations must have one entry for each of the {n_states:,} states")
         n_observations = n_states if seen is None else int(seen.max()) + 1
-        available = None if self.available is None else torch.tensor(_array(self.available))
+        available = None if self.available is None else torch.tensor(_array(self.available), device="cpu")
         if available is not None:
             check_available("available", available, (n_observations, n_actions))
             columns = _stand_ins(columns, available.numpy() if seen is None else available.numpy()[seen])

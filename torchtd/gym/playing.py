@@ -65,7 +65,7 @@ def _learnt(result: Result, coordinates: dict[str, Any]) -> Chances:
 
     def chances(obs: np.ndarray) -> np.ndarray:
         values = one.predict(obs)[0].cpu()
-        return greedy(values if available is None else torch.where(available[obs], values, -torch.inf)).numpy()
+        return greedy(values if available is None else torch.where(available[obs].cpu(), values, -torch.inf)).numpy()
 
     return chances
 

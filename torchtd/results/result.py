@@ -192,7 +192,7 @@ class Result:
             values = torch.where(logged_actions(one.visits[0]), values, -torch.inf)
         available = getattr(one.settings.env, "available", None)
         if available is not None:
-            values = torch.where(available, values, -torch.inf)
+            values = torch.where(available.cpu(), values, -torch.inf)
         return EpsilonGreedy(0).fixed(values)
 
     def predict(self, obs: Any) -> Tensor:

@@ -53,7 +53,9 @@ class Variant:
         if self.is_table:
             return self.weights
         if self._env().n_observations is None:
-            raise SettingError("env has no n_observations, so its values cannot be listed: use predict(obs), or td.gym.policy(result) to act")
+            raise SettingError(
+                "env has no n_observations, so its values cannot be listed: use predict(obs), or td.gym.policy(result) to act"
+            )
         return self.predict(torch.arange(self._env().n_observations))
 
     def predict(self, obs: Tensor) -> Tensor:
@@ -81,7 +83,7 @@ class Variant:
                 where = (torch.from_numpy(numbers).to(weights.device) for numbers in (learners, obs))
                 values = values_at(one.features, weights, *where).cpu().numpy()
             available = getattr(one.env, "available", None)
-            return values if available is None else np.where(available.numpy()[obs], values, -np.inf)
+            return values if available is None else np.where(available.cpu().numpy()[obs], values, -np.inf)
 
         found, sound = np.full((2, self.grid.size), np.nan), np.flatnonzero(~diverged)
         for group in self.grid.groups(sound, ("env",), ("features",), ("max_episode_steps",)) if len(sound) else ():
