@@ -54,7 +54,8 @@ class Variant:
             return self.weights
         if self._env().n_observations is None:
             raise SettingError(
-                "env has no n_observations, so its values cannot be listed: use predict(obs), or td.gym.policy(result) to act"
+                "env has no n_observations, so its values cannot be listed: "
+                "use predict(obs), or td.gym.policy(result) to act"
             )
         return self.predict(torch.arange(self._env().n_observations))
 
