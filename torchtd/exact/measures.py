@@ -7,11 +7,12 @@ import torch
 from scipy import sparse
 from torch import Tensor
 
-from torchtd.exact.spans import Array, is_partition, scaled_rows
+from torchtd.exact.spans import MAX_DENSE, Array, dense, is_partition, scaled_rows
 from torchtd.results.predicting import AT_ONCE
 
 Measure = Callable[[Tensor], Tensor]  # from weights [learner, weight] to a number for each, on the CPU
-FEW = 512  # dense features, up to which an error is reduced to a square matrix
+FEW = 512  # features, up to which an error is reduced to a square matrix
+DENSE_GAIN = 8  # how much faster a dense product takes each element than a sparse one
 
 
 def weighted_error(matrix: Array, values: np.ndarray, shares: np.ndarray) -> Measure:
@@ -23,9 +24,10 @@ def weighted_error(matrix: Array, values: np.ndarray, shares: np.ndarray) -> Mea
         rows = sparse.diags_array(np.sqrt(totals), shape=(len(totals) + 1, len(totals)), format="csr")
         return distance(rows, np.append(np.sqrt(totals) * means, np.sqrt(spread)))
     matrix, goal = scaled_rows(np.sqrt(shares), matrix), np.sqrt(shares) * values
-    if sparse.issparse(matrix) or matrix.shape[1] > FEW:
+    states, count = matrix.shape
+    if count > FEW or (sparse.issparse(matrix) and (count**2 > DENSE_GAIN * matrix.size or states * count > MAX_DENSE)):
         return distance(matrix, goal)
-    triangle: Array = np.linalg.qr(np.column_stack([matrix, goal]), mode="r")  # a rotation keeps lengths
+    triangle: Array = np.linalg.qr(np.column_stack([dense(matrix), goal]), mode="r")  # a rotation keeps lengths
     return distance(triangle[:, :-1], triangle[:, -1])
 
 
