@@ -11,6 +11,8 @@ import math
 import torch
 from torch import Tensor
 
+from torchtd.primitives import hashed
+
 
 def _signed(bits: int) -> int:
     return (bits + 2**63) % 2**64 - 2**63
@@ -29,6 +31,10 @@ def mix(bits: Tensor) -> Tensor:
     bits = (bits ^ _top(bits, 34)) * _signed(0xBF58476D1CE4E5B9)
     bits = (bits ^ _top(bits, 37)) * _signed(0x94D049BB133111EB)
     return bits ^ _top(bits, 33)
+
+
+def _draw(counter: Tensor, offset: int, count: int) -> Tensor:
+    return _top(mix(counter + offset), count)
 
 
 def stream_keys(seeds: Tensor, envs: Tensor) -> Tensor:
@@ -74,7 +80,7 @@ class Noise:
 
     def bits(self, count: int, purpose: str = "") -> Tensor:
         """Whole numbers below 2**count, for a count of up to 63."""
-        return _top(mix(self.counter + _offset(self.scope + purpose)), count)
+        return hashed(_draw, self.counter, _offset(self.scope + purpose), count)
 
     def uniform(self, purpose: str = "") -> Tensor:
         """Real numbers in [0, 1)."""

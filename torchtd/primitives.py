@@ -5,7 +5,7 @@ While an engine records a step, it supplies a twin for each, which does the same
 
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
-from typing import Protocol
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -19,6 +19,8 @@ EntryUpdate = Callable[..., Sequence[Tensor]]
 Round = Callable[[Tensor, Tensor], None]
 # () -> (where it applies, the answer there)
 Shortcut = Callable[[], tuple[Tensor, Tensor]]
+# (number, *constants) -> number, by +, *, &, ^ and >> alone
+Hash = Callable[..., Any]
 
 
 class Twin(Protocol):
@@ -26,6 +28,7 @@ class Twin(Protocol):
     def repeat(self, count: Tensor, block: Round, rare: bool, most: int | None) -> None: ...
     def in_range(self, index: Tensor, size: int, message: str) -> Tensor: ...
     def across(self, size: int, block: Callable[[Tensor], None], where: Tensor) -> None: ...
+    def hashed(self, function: Hash, number: Tensor, *constants: int) -> Tensor: ...
     def shortcut(self, general: Tensor, quick: Shortcut) -> Tensor: ...
     def make_room(self, length: Tensor, tensors: Sequence[Tensor]) -> None: ...
     def find(self, lists: "Lists", key: Tensor, where: Tensor) -> Tensor: ...
@@ -80,6 +83,11 @@ def in_range(index: Tensor, size: int, what: str) -> Tensor:
     if low < 0 or high >= size:
         raise OutOfRange(message)
     return index
+
+
+def hashed(function: Hash, number: Tensor, *constants: int) -> Tensor:
+    """`function(number, *constants)`, recorded as one operator. Noise would otherwise be a quarter of a step's tape."""
+    return recorder.hashed(function, number, *constants) if (recorder := twin.get()) else function(number, *constants)
 
 
 def shortcut(general: Tensor, quick: Shortcut) -> Tensor:

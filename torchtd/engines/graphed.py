@@ -158,6 +158,9 @@ class _NoWaiting:
     def across(self, size: int, block: Callable[[Tensor], None], where: Tensor) -> None:
         block(primitives.every_place(size, where))
 
+    def hashed(self, function: primitives.Hash, number: Tensor, *constants: int) -> Tensor:
+        return function(number, *constants)
+
     def shortcut(self, general: Tensor, quick: primitives.Shortcut) -> Tensor:
         return general
 

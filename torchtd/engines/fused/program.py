@@ -294,6 +294,9 @@ class Value:
     def __xor__(self, other: Any) -> "Value":
         return self.apply("xor", other)
 
+    def __rshift__(self, count: int) -> "Value":
+        return self.apply("shr", count)
+
     def __invert__(self) -> "Value":
         return self ^ -1
 

@@ -118,6 +118,10 @@ class _Twins:
         self._tape.note("in_range", index, size, message, safe := self._blank(index))
         return safe
 
+    def hashed(self, function: primitives.Hash, number: Tensor, *constants: int) -> Tensor:
+        self._tape.note("hashed", function, number, constants, result := self._blank(number))
+        return result
+
     def shortcut(self, general: Tensor, quick: primitives.Shortcut) -> Tensor:
         self._tape.note("shortcut", *quick(), general, either := self._blank(general))
         return either

@@ -14,6 +14,7 @@ from torchtd.engines.fused.recorder import record
 from torchtd.engines.fused.shadow import Shadows, address, each
 from torchtd.engines.fused.tape import Tape
 from torchtd.errors import CannotFuse
+from torchtd.primitives import Hash
 from torchtd.state import State
 
 _programs: Recent[tuple[Program, list[int]]] = Recent()
@@ -99,6 +100,9 @@ class _Events:
     def in_range(self, index: Tensor, size: int, message: str, safe: Tensor) -> None:
         values = each(lambda value: self._program.bound(value, size, message), self._shadows.read(index))
         self._shadows.write(safe, values)
+
+    def hashed(self, function: Hash, number: Tensor, constants: Sequence[int], result: Tensor) -> None:
+        self._shadows.write(result, each(lambda value: function(value, *constants), self._shadows.read(number)))
 
     def shortcut(self, applies: Tensor, quick: Tensor, general: Tensor, either: Tensor) -> None:
         def one(applies: Value, quick: Value, general: Value) -> Value:
