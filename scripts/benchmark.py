@@ -20,7 +20,7 @@ from pathlib import Path
 from peers.workloads import WORKLOADS
 
 PROGRAMS = ["torchtd", "jax", "numba"]
-NEURAL = "neural-sarsa"  # it has no Numba version, and is left out of the means
+NEURAL = "neural-td"  # it has no Numba version, and is left out of the means
 ABSENT = dict.fromkeys(["steps_per_s", "first_call_s", "episodes"], math.nan)
 
 

@@ -67,36 +67,31 @@ def program(work: Workload):
         across = ((x + 1.2) / 1.7 * 8 + k / 8).astype(int)
         return k * 81 + across * 9 + ((speed + 0.07) / 0.14 * 8 + 3 * k % 8 / 8).astype(int)
 
-    def drive(x, speed, a, u):
+    def car(carry, u, alpha):
+        w, x, speed, a, n = carry
         speed2 = jnp.clip(speed + 0.001 * (a - 1) - 0.0025 * jnp.cos(3 * x), -0.07, 0.07)
         x2 = jnp.maximum(x + speed2, -1.2)
         end = x2 >= 0.5
-        return jnp.where(end, u[2] * 0.2 - 0.6, x2), jnp.where(end | (x2 <= -1.2), 0, speed2), end
-
-    def car(carry, u, alpha):
-        w, x, speed, a, n = carry
-        x2, speed2, end = drive(x, speed, a, u)
+        x2, speed2 = jnp.where(end, u[2] * 0.2 - 0.6, x2), jnp.where(end | (x2 <= -1.2), 0, speed2)
         values, now = w[tiles(x2, speed2)].sum(0), tiles(x, speed)
         a2 = choose(values, u)
         error = -1 + jnp.where(end, 0, values[a2]) - w[now, a].sum()
         return w.at[now, a].add(alpha * error), x2, speed2, a2, n + end
 
-    def mlp(w, x, speed):
-        return jnp.tanh(jnp.array([(x + 0.35) / 0.85, speed / 0.07]) @ w[0] + w[1]) @ w[2] + w[3]
+    def mlp(w, s):
+        return jnp.tanh((s - 9) / 9.5 * w[0] + w[1]) @ w[2] + w[3][0]
 
     def net(carry, u, alpha):
-        w, x, speed, a, n = carry
-        x2, speed2, end = drive(x, speed, a, u)
-        values = mlp(w, x2, speed2)
-        a2 = choose(values, u)
-        value, slopes = jax.value_and_grad(lambda w: mlp(w, x, speed)[a])(w)
-        error = -1 + jnp.where(end, 0, values[a2]) - value
-        return jax.tree.map(lambda part, slope: part + alpha * error * slope, w, slopes), x2, speed2, a2, n + end
+        w, s, n = carry
+        s2 = s + jnp.where(u[0] < 0.5, -1, 1)
+        end = (s2 < 0) | (s2 > 18)
+        value, slopes = jax.value_and_grad(mlp)(w, s)
+        error = jnp.where(end, jnp.sign(s2), mlp(w, s2)) - value
+        return jax.tree.map(lambda part, slope: part + alpha * error * slope, w, slopes), jnp.where(end, 9, s2), n + end
 
     def layers(key):  # torch's default ranges
-        shapes, fan_in = [(2, 16), (16,), (16, 3), (3,)], [2, 2, 16, 16]
-        parts = zip(jax.random.split(key, 4), shapes, fan_in, strict=True)
-        return [jax.random.uniform(key, shape, minval=-1, maxval=1) / math.sqrt(fan) for key, shape, fan in parts]
+        parts = zip(jax.random.split(key, 4), [16, 16, 16, 1], [1, 1, 0.25, 0.25], strict=True)
+        return [jax.random.uniform(key, (size,), minval=-reach, maxval=reach) for key, size, reach in parts]
 
     many = jnp.zeros(work.envs, int)
     return {
@@ -105,7 +100,7 @@ def program(work: Workload):
         "traces": ((table, table, 0, 0, 0), traces),
         "walk": ((jnp.zeros(19), jnp.zeros(19), 9, 0), walk),
         "car": ((jnp.zeros((648, 3)), -0.5, 0.0, 1, 0), car),
-        "net": (lambda key: (layers(key), -0.5, 0.0, 1, 0), net),
+        "net": (lambda key: (layers(key), 9, 0), net),
     }[work.kind]
 
 
@@ -113,7 +108,7 @@ def build(work: Workload):
     if work.steps % CHUNK:
         raise SystemExit(f"steps must be a multiple of {CHUNK}")
     first, step = program(work)
-    noise = {"walk": (1,), "shared": (3, work.envs)}.get(work.kind, (3,))
+    noise = {"walk": (1,), "net": (1,), "shared": (3, work.envs)}.get(work.kind, (3,))
 
     def learner(key, alpha):
         def chunk(carry, key):

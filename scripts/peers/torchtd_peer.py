@@ -10,7 +10,7 @@ import torchtd as td
 
 FEATURES = {
     "car": td.Tiles(tilings=8, tiles=8),
-    "net": td.Network(lambda: nn.Sequential(nn.Linear(2, 16), nn.Tanh(), nn.Linear(16, 3)), inputs="scaled"),
+    "net": td.Network(lambda: nn.Sequential(nn.Linear(1, 16), nn.Tanh(), nn.Linear(16, 1)), inputs="scaled"),
 }
 
 
@@ -20,15 +20,16 @@ def build(work: Workload):
     count = math.gcd(8, work.learners)
     low, high = work.alpha
     alpha = td.Sweep(np.unique(low + (high - low) * (np.arange(count) + 0.5) / count))
-    rule = {"walk": td.TD, "q": td.QLearning, "shared": td.QLearning}.get(work.kind, td.Sarsa)
+    rule = {"walk": td.TD, "net": td.TD, "q": td.QLearning, "shared": td.QLearning}.get(work.kind, td.Sarsa)
     rule, features = rule(alpha, work.gamma, work.lam), FEATURES.get(work.kind)
-    if work.kind == "walk":
+    walks = work.kind in ("walk", "net")
+    if walks:
         env = td.envs.RandomWalk(19, rewards=(-1, 1))
     else:
         env = td.envs.MountainCar() if features else td.envs.Racetrack(observe="state" if work.markov else "position")
     seeds = work.learners // len(alpha.values)
 
-    exact = td.evaluate(env).v if work.kind == "walk" else None
+    exact = td.evaluate(env).v if walks else None
 
     def run():
         result = td.train(

@@ -36,7 +36,7 @@ WORKLOADS = {
     "td-lambda": Workload("walk", 8192, 4_000, (0.01, 0.2), 1.0, lam=0.8),
     "sarsa-lambda": Workload("traces", 128, 10_000, (0.01, 0.2), 0.99, lam=0.9),
     "tile-sarsa": Workload("car", 1024, 10_000, (0.1 / 8, 0.5 / 8), 1.0),
-    "neural-sarsa": Workload("net", 256, 20_000, (0.001, 0.01), 1.0),  # mountain car, a 2-16-3 tanh network a learner
+    "neural-td": Workload("net", 256, 20_000, (0.005, 0.04), 1.0),  # the walk, with a 1-16-1 tanh network a learner
 }
 
 
