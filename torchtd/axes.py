@@ -23,6 +23,9 @@ COLUMNS = {
     "stuck",
     "finished",
     "greedy_return",
+    "estimate",
+    "low",
+    "high",
 }
 
 

@@ -55,7 +55,9 @@ def test_the_means_interval_is_the_studentised_bootstrap():
     drawn = rng.choice(sample, (50_000, 20))
     t = np.quantile((drawn.mean(1) - sample.mean()) / stats.sem(drawn, 1), [0.95, 0.05])
     found = estimate(runs(sample), confidence=0.9)
-    assert_allclose((sample.mean() - found[["low", "high"]].to_array().values[:, 0]) / stats.sem(sample), t, rtol=0.06)
+    assert_allclose(
+        (sample.mean() - found[["low", "high"]].to_dataarray().values[:, 0]) / stats.sem(sample), t, rtol=0.06
+    )
 
 
 @pytest.mark.parametrize("seeds", [6, 17, 100, 5000])
@@ -74,10 +76,10 @@ def test_a_tolerance_interval_holds_its_share_of_runs(seeds):
 @pytest.mark.parametrize("statistic", STATISTICS)
 def test_an_interval_follows_its_own_sample_alone(statistic, monkeypatch):
     samples = np.random.default_rng(0).normal(size=(7, 12))
-    whole = estimate(runs(samples), statistic=statistic).drop_vars("missing").to_array().values
+    whole = estimate(runs(samples), statistic=statistic).drop_vars("missing").to_dataarray().values
     monkeypatch.setattr(intervals, "BLOCK", 30)
     for scale, shift in (1, 0), (1e200, 0), (1e-200, 0), (1, 1e6):
-        moved = estimate(runs(samples[2:] * scale + shift), statistic=statistic).drop_vars("missing").to_array()
+        moved = estimate(runs(samples[2:] * scale + shift), statistic=statistic).drop_vars("missing").to_dataarray()
         assert_allclose((moved - shift) / scale, whole[:, 2:], atol=1e-7)
 
 
@@ -94,7 +96,7 @@ def test_tied_scores_give_a_finite_interval(seeds):
 def test_a_missing_score_is_counted_and_never_trimmed_away(statistic, bad):
     found = estimate(runs([[bad, *range(9)], range(10)]), statistic=statistic)
     assert found["missing"].values.tolist() == [1, 0]
-    assert found[["estimate", "low", "high"]].to_array().isnull().values.tolist() == [[True, False]] * 3
+    assert found[["estimate", "low", "high"]].to_dataarray().isnull().values.tolist() == [[True, False]] * 3
 
 
 @pytest.mark.parametrize(

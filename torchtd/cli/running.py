@@ -52,7 +52,7 @@ def _client(address: str) -> Any:
     try:
         from distributed import Client
     except ImportError:
-        raise SettingError("--scheduler needs Dask: pip install 'torchtd[cluster]'") from None
+        raise SettingError("--scheduler needs Dask: pip install 'dask[distributed]'") from None
     if not address.strip():  # Dask would start a cluster of its own
         raise SettingError("--scheduler needs an address, such as tcp://HOST:8786")
     try:
