@@ -34,6 +34,7 @@ class Memory:
         self.values, self._state, self._observation = values, values.state, observation
         self.tabular = isinstance(values.features, Table)
         self.episodic: list[Weights | Trace | History] = [values]
+        self.estimates: list[Weights] = []  # the other estimates of the values, which start where they do
 
     def weights(self, init: float = 0.0, per_action: bool = True) -> Weights:
         """Another array over the same features. With `per_action=False` it has no action axis."""
@@ -42,7 +43,8 @@ class Memory:
 
     def more_values(self) -> Weights:
         """Another estimate of the values, with the same start and its own visit counts."""
-        return self._weights()
+        self.estimates.append(self._weights())
+        return self.estimates[-1]
 
     def number(self, init: float = 0.0) -> Weights:
         """One weight for each learner, which every observation reads and adds to."""

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from torchtd.arithmetic import MOST_HALVINGS, halved
 from torchtd.envs import Environment, FiniteMDP
+from torchtd.envs.racetrack.outcomes import Outcomes
 from torchtd.errors import SettingError
 from torchtd.noise import Noise
 from torchtd.primitives import in_range, ordered_sum, shortcut
@@ -209,9 +210,9 @@ def check_fixed(policy: Policy | None, n_actions: int, caller: str) -> None:
         )
 
 
-def within_available(policy: Policy | None, env: Environment) -> Policy | None:
+def within_available(policy: Policy | None, env: Environment | Outcomes) -> Policy | None:
     """A policy that does not look at the values, held to the actions that `env` has in each state."""
-    if getattr(env, "available", None) is None or policy is None:
+    if env.available is None or policy is None:
         return policy
     if isinstance(policy, Uniform):
         return Fixed(evenly(env.available, torch.float64))
@@ -222,12 +223,12 @@ def within_available(policy: Policy | None, env: Environment) -> Policy | None:
     return policy
 
 
-def sees_states(policy: Policy, mdp: FiniteMDP) -> bool:
+def sees_states(policy: Policy, mdp: FiniteMDP | Outcomes) -> bool:
     """Whether a table is over the model's states, as `td.solve` gives, where the learner would see less."""
     return isinstance(policy, Fixed) and mdp.n_observations != mdp.n_states == len(policy.probabilities)
 
 
-def table_by_state(policy: Policy, mdp: FiniteMDP) -> np.ndarray:
+def table_by_state(policy: Policy, mdp: FiniteMDP | Outcomes) -> np.ndarray:
     policy = within_available(policy, mdp) or policy
     if mdp.observations is None or sees_states(policy, mdp):
         return policy.table(mdp.n_states, mdp.n_actions)

@@ -9,7 +9,6 @@ from torchtd.envs import Environment, FiniteMDP, Racetrack
 from torchtd.envs.base import model_of
 from torchtd.envs.racetrack.driving import FINISHED
 from torchtd.envs.racetrack.outcomes import Outcomes
-from torchtd.policies import Policy, table_by_state
 
 Task = FiniteMDP | Outcomes
 
@@ -19,10 +18,6 @@ def task_of(env: Environment, caller: str) -> Task:
     return (
         env.outcomes() if isinstance(env, Racetrack) and type(env).model is Racetrack.model else model_of(env, caller)
     )
-
-
-def chances_by_state(policy: Policy, task: Task) -> np.ndarray:
-    return table_by_state(policy, task)  # type: ignore[arg-type]  # it reads only what both kinds of task have
 
 
 @dataclasses.dataclass(frozen=True)

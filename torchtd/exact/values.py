@@ -11,11 +11,11 @@ from torchtd.envs import Environment
 from torchtd.envs.base import check_env
 from torchtd.errors import NeverTerminates, SettingError, warn
 from torchtd.exact.chains import chain_values as chain_values
-from torchtd.exact.model import Model, Task, chances_by_state, task_of
+from torchtd.exact.model import Model, Task, task_of
 from torchtd.exact.optimal import optimal_values
 from torchtd.features import Table
 from torchtd.job import Settings
-from torchtd.policies import Fixed, Policy, as_policy, check_fixed
+from torchtd.policies import Fixed, Policy, as_policy, check_fixed, table_by_state
 from torchtd.rules import Rule
 from torchtd.settings import Sweep, check_count, check_kind, check_number, is_number, require_single
 from torchtd.sweep import Grid, seed_axis
@@ -47,7 +47,7 @@ def evaluate(
     mdp, gamma = _task(env, gamma, "td.evaluate")
     policy, model = as_policy(policy), Model.of(mdp)
     check_fixed(policy, mdp.n_actions, "td.evaluate")
-    chain = model.under(chances_by_state(policy, mdp)) if policy else model
+    chain = model.under(table_by_state(policy, mdp)) if policy else model
     if max_episode_steps is not None:
         later = _values_within(chain, gamma, check_count("max_episode_steps", max_episode_steps, MAX_HORIZON) - 1)
         return _solution(model, chain.action_values(later, gamma)[:, 0], later, gamma, policy)

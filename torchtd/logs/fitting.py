@@ -26,7 +26,6 @@ from torchtd.running.runner import engine_for, run
 from torchtd.settings import Setting, check_choice, check_count, check_kind
 from torchtd.step import Learners
 from torchtd.sweep import Axis, Grid
-from torchtd.weights import Weights
 
 
 @plain_tensors
@@ -82,7 +81,6 @@ def fit(
 
             result = settle(job, source, engine, progress)
             settled = result.variants[0]
-            result = dataclasses.replace(result)  # forgets the weights that it has joined
             settled.arrays["weights"] = settled.weights.to(dtype).to(device)
         else:
             result = run(job, engine_for(job, engine), progress, probes)
@@ -105,9 +103,8 @@ class _Job(Job):
         values = learners.memory.values
         if self.start:
             self.start.check(self.grid, torch.Size(values.shape))
-            for part in values, *learners.memory.episodic:
-                if isinstance(part, Weights) and part.layout.init is values.layout.init:
-                    part.flat.copy_(self.start.arrays[0]["weights"].flatten(1))
+            for part in values, *learners.memory.estimates:
+                part.flat.copy_(self.start.arrays[0]["weights"].flatten(1))
         return learners
 
 

@@ -67,7 +67,9 @@ def settle(whole: Job, source: Logged, engine: str, progress: bool | None) -> Re
         )
     result = run(whole, engine_for(whole, engine), progress, {})
     shape = [size if counted else 1 for size, counted in zip(whole.grid.shape, matters, strict=True)]
-    result.weights.copy_(torch.from_numpy(weights).view(*shape, *visits.shape[1:]))
+    result.variants[0].weights.unflatten(0, whole.grid.shape).copy_(
+        torch.from_numpy(weights).view(*shape, *visits.shape[1:])
+    )
     return result
 
 

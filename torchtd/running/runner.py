@@ -103,10 +103,8 @@ class Batch:
     def load(self, arrays: Arrays) -> None:
         """Start from a snapshot, from an earlier run's weights and state, or from weights alone."""
         kinds = {name.partition("/")[0] for name in arrays} & {"state", "budget"}
-        values = self.learners.memory.values
-        for part in self.learners.memory.episodic if "weights" in arrays and not kinds else ():
-            if isinstance(part, Weights) and part is not values and part.layout.init is values.layout.init:
-                part.flat.copy_(arrays["weights"].flatten(1))  # another estimate of the values starts where they do
+        for estimate in self.learners.memory.estimates if "weights" in arrays and not kinds else ():
+            estimate.flat.copy_(arrays["weights"].flatten(1))
         probed = {f"probed/{name}": curve for name, curve in self._curves.items()}
         for name, target in (self.weights | probed).items():
             if name in arrays:

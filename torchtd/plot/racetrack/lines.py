@@ -15,7 +15,7 @@ from torchtd.logs.episodes import Episodes
 from torchtd.plot.racetrack.cars import Cars, Move
 from torchtd.plot.racetrack.maps import draw_map, map_size
 from torchtd.plot.style import new_figure
-from torchtd.policies import Policy
+from torchtd.policies import Policy, table_by_state
 from torchtd.results.variant import GREEDY_HORIZON
 from torchtd.settings import check_kind
 from torchtd.sweep import check_seed
@@ -64,7 +64,6 @@ def racing_line(env: Racetrack, policy: Policy, *, seed: int = 0, figure: Figure
     The titles give the exact undiscounted return, cut at 1,000 steps.
     """
     from torchtd.exact import evaluate, solve  # scipy is loaded only here
-    from torchtd.exact.model import chances_by_state
 
     width, height = map_size(env, 5.5, (0.2, 0.45))
     check_kind("policy", policy, Policy, "result.policy()")
@@ -75,7 +74,7 @@ def racing_line(env: Racetrack, policy: Policy, *, seed: int = 0, figure: Figure
         assert driver is not None
         score = evaluate(env, driver, gamma=1, max_episode_steps=GREEDY_HORIZON).start_value
         ax = _panel(env, figure.add_subplot(rows, columns, place + 1), f"{name}: return {score:.2f}")
-        chances = chances_by_state(driver, env.outcomes())
+        chances = table_by_state(driver, env.outcomes())
         if env.slip:
             _draw_lap(ax, _lap(Cars(env, SLIPPING_CARS, seed, env.slip), chances), width=0.8, alpha=0.15)
         _draw_lap(ax, clean := _lap(Cars(env, min(starts, LINES), seed, 0), chances), width=1.5, alpha=1)

@@ -14,7 +14,7 @@ from torchtd.envs import Racetrack
 from torchtd.envs.racetrack import ACCELERATIONS
 from torchtd.errors import SettingError
 from torchtd.plot.style import axes_or_new, legend
-from torchtd.policies import Policy
+from torchtd.policies import Policy, table_by_state
 from torchtd.settings import check_kind, require_single
 
 CELLS = {"wall": "#3b4252", "road": "#f2f2f2", "start": "#56b4e9", "finish": "#009e73"}
@@ -38,10 +38,8 @@ def policy(env: Racetrack, policy: Policy, *, speed: tuple[int, int] | None = No
     """
     ax = draw_map(env, ax)
     check_kind("policy", policy, Policy, "result.policy()")
-    from torchtd.exact.model import chances_by_state  # scipy is loaded only here
-
     shown, chances = _at_speed(env, speed), np.zeros((*env.grid.shape, len(ACCELERATIONS)))
-    np.add.at(chances, tuple(env.states[shown, :2].T), chances_by_state(policy, env.outcomes())[shown])
+    np.add.at(chances, tuple(env.states[shown, :2].T), table_by_state(policy, env.outcomes())[shown])
     likeliest = chances >= chances.max(2, keepdims=True) - TIE
     tied = likeliest.sum(2)
     alone = np.ma.masked_where(tied > 1, likeliest.argmax(2))
