@@ -6,7 +6,7 @@ from scipy import stats
 
 import torchtd as td
 from tests.oracles import splitmix64
-from torchtd import noise
+from torchtd.ops import noise
 
 
 def test_the_generator_is_splitmix64():

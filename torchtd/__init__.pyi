@@ -34,7 +34,7 @@ from .logs.episodes import Episodes as Episodes
 from .logs.fitting import fit as fit
 from .logs.rollouts import rollout as rollout
 from .memory import Memory as Memory
-from .noise import Noise as Noise
+from .ops.noise import Noise as Noise
 from .policies import EpsilonGreedy as EpsilonGreedy
 from .policies import Fixed as Fixed
 from .policies import Policy as Policy

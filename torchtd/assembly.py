@@ -10,11 +10,11 @@ from torchtd.budget import Clock, EpisodeBudget, StepBudget
 from torchtd.errors import SettingError
 from torchtd.features import Network, Table
 from torchtd.memory import Memory
-from torchtd.noise import Noise, stream_keys
+from torchtd.ops.noise import Noise, stream_keys
+from torchtd.ops.state import State
 from torchtd.recording import Recorder
 from torchtd.schedules import VisitDecay
 from torchtd.settings import Sweep, changed
-from torchtd.state import State
 from torchtd.step import Learners
 from torchtd.weights import Layout, new_weights
 

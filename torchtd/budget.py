@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from torchtd.primitives import when
-from torchtd.state import State, Variable
+from torchtd.ops.primitives import when
+from torchtd.ops.state import State, Variable
 
 STUCK_AFTER = 1_000_000  # steps in one episode, under an episode budget with no time limit
 

@@ -5,8 +5,8 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from torchtd.primitives import EntryUpdate, Lists, across, any_nonzero, in_range
-from torchtd.state import State
+from torchtd.ops.primitives import EntryUpdate, Lists, across, any_nonzero, in_range
+from torchtd.ops.state import State
 
 DENSE_LIMIT = 32  # up to this many entries, updating them all costs less than keeping a list
 FULL_LIMIT = 256  # the same for each entry that a step visits, where the pass over them runs at every step

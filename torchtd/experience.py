@@ -10,13 +10,13 @@ from torch import Tensor
 from torchtd.budget import Clock
 from torchtd.envs.base import Environment, map_state, move, observe, start
 from torchtd.errors import SettingError
-from torchtd.noise import Noise
+from torchtd.ops.noise import Noise
+from torchtd.ops.primitives import when
+from torchtd.ops.state import State, Variable
 from torchtd.policies import Policy
-from torchtd.primitives import when
 from torchtd.rules.base import ActionValues, Transition
 from torchtd.schedules import scheduled
 from torchtd.settings import Setting
-from torchtd.state import State, Variable
 
 
 class Experience(Protocol):

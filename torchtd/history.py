@@ -5,8 +5,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from torchtd.primitives import make_room
-from torchtd.state import State, Variable
+from torchtd.ops.primitives import make_room
+from torchtd.ops.state import State, Variable
 
 FIRST_ROOM = 64  # steps
 FIXED_ROOM = 1024  # a history that may pass this many steps grows as they come

@@ -13,12 +13,12 @@ from torchtd.envs.base import Environment
 from torchtd.errors import SettingError
 from torchtd.experience import Experience
 from torchtd.features import Features
-from torchtd.noise import Noise
+from torchtd.ops.noise import Noise
+from torchtd.ops.state import State
 from torchtd.policies import Policy
 from torchtd.recording import bin_end
 from torchtd.rules import Rule
 from torchtd.settings import Component, Setting, Sweep, Varying, check_kind, given_fields, setting
-from torchtd.state import State
 from torchtd.step import Learners
 from torchtd.sweep import Grid
 

@@ -7,14 +7,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchtd import primitives
 from torchtd.entries import Entries, new_entries
 from torchtd.errors import SettingError
 from torchtd.features import Features, Table
 from torchtd.features.base import encode
 from torchtd.history import Cells, History
+from torchtd.ops import primitives
+from torchtd.ops.state import Variable
 from torchtd.settings import check_choice
-from torchtd.state import Variable
 from torchtd.traces import KINDS, DenseTrace, OneStepTrace, SparseTrace, Trace
 from torchtd.weights import DenseWeights, SparseWeights, Totals, Weights, new_weights
 

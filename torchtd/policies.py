@@ -8,13 +8,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchtd.arithmetic import MOST_HALVINGS, halved
 from torchtd.envs import Environment, FiniteMDP
 from torchtd.envs.racetrack.outcomes import Outcomes
 from torchtd.errors import SettingError
-from torchtd.noise import Noise
-from torchtd.primitives import in_range, ordered_sum, shortcut
-from torchtd.sampling import Sampler
+from torchtd.ops.noise import Noise
+from torchtd.ops.portable_math import MOST_HALVINGS, exp2_neg
+from torchtd.ops.primitives import in_range, ordered_sum, shortcut
+from torchtd.ops.sampling import Sampler
 from torchtd.settings import Component, Setting, Varying, derived, require_single, setting
 from torchtd.sweep import repeated
 
@@ -116,7 +116,7 @@ class Softmax(Policy):
         """Against a best action."""
         halvings = (values.amax(1, keepdim=True) - values) / (self.temperature[:, None] * math.log(2))
         possible = halvings < MOST_HALVINGS
-        return torch.where(greedy(values), 1, torch.where(possible, halved(torch.where(possible, halvings, 0)), 0))
+        return torch.where(greedy(values), 1, torch.where(possible, exp2_neg(torch.where(possible, halvings, 0)), 0))
 
 
 @dataclasses.dataclass(frozen=True)

@@ -7,8 +7,8 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from torchtd.arithmetic import doublings, halved
 from torchtd.errors import SettingError
+from torchtd.ops.portable_math import exp2_neg, log2
 from torchtd.settings import Component, Setting, Varying, changed, setting, values_of
 
 C = TypeVar("C")
@@ -73,7 +73,7 @@ class ExponentialDecay(Schedule):
     """Halves its distance to `end` every `steps` or `episodes`."""
 
     def remaining(self, time: Tensor) -> Tensor:
-        return halved(time)
+        return exp2_neg(time)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -90,7 +90,7 @@ class VisitDecay(_Decay):
     def at(self, visits: Tensor, together: Tensor | float) -> Tensor:
         """The step size, [env, k], for the mean increment of several visits that are made `together`."""
         start, end, power = self.start[:, None], self.end[:, None], self.power[:, None]
-        share = torch.where(power == 1, 1 / visits, halved(power * doublings(visits)))
+        share = torch.where(power == 1, 1 / visits, exp2_neg(power * log2(visits)))
         return end + (start - end) * (share * together).clamp(max=1)
 
 

@@ -7,12 +7,12 @@ from torch import Tensor
 from torchtd.budget import Clock, StepBudget
 from torchtd.experience import Experience
 from torchtd.memory import Memory
-from torchtd.noise import Noise
-from torchtd.primitives import when
+from torchtd.ops.noise import Noise
+from torchtd.ops.primitives import when
+from torchtd.ops.state import State
 from torchtd.recording import Recorder
 from torchtd.rules import Rule
 from torchtd.schedules import scheduled
-from torchtd.state import State
 
 
 @dataclasses.dataclass

@@ -14,8 +14,8 @@ from torchtd.axes import RESERVED as RESERVED
 from torchtd.axes import Axis as Axis
 from torchtd.axes import swept_axes
 from torchtd.errors import SettingError
+from torchtd.ops.state import State
 from torchtd.settings import Component, Path, Setting, Sweep, changed, check_count, narrowed, plain, replace_settings
-from torchtd.state import State
 
 C = TypeVar("C", bound=Component)
 Places = Mapping[int, int | Sequence[int]]  # by the number of an axis: one place along it, or several

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from torchtd.entries import new_entries
-from torchtd.primitives import ordered_sum
+from torchtd.ops.primitives import ordered_sum
 from torchtd.weights import DenseWeights, SparseWeights, Weights, zeroed
 
 KINDS = ("accumulating", "replacing", "clearing")

@@ -19,12 +19,12 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import torchtd as td
-from torchtd import devices
 from torchtd.engines import cuda_graphs, graphed
 from torchtd.engines.fused import engine, kernel
 from torchtd.engines.fused.cuda import driver
 from torchtd.engines.fused.escapes import READERS
 from torchtd.engines.watching import BUILDERS, OperatorMode
+from torchtd.ops import device as devices
 from torchtd.step import Learners
 
 STREAM = 0xABC0

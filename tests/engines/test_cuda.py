@@ -12,10 +12,10 @@ from numpy.testing import assert_allclose
 import torchtd as td
 from tests.engines import mock_cuda, test_loops
 from tests.engines.families import FAMILIES, MDP, SHORT, on_cpu
-from torchtd import unordered_sums
 from torchtd.engines import make_engine
 from torchtd.engines.fused import engine as fused
 from torchtd.errors import OutOfRange
+from torchtd.ops import sums as unordered_sums
 
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 WALK = td.envs.RandomWalk(60)

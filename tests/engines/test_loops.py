@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from torchtd.engines import make_engine
-from torchtd.primitives import make_room, repeat, when
-from torchtd.state import State, Variable
+from torchtd.ops.primitives import make_room, repeat, when
+from torchtd.ops.state import State, Variable
 
 CPU, STEPS = torch.device("cpu"), 40
 

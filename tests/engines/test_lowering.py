@@ -18,7 +18,7 @@ from torchtd.engines.fused.cpu import CpuEngine
 from torchtd.engines.fused.cpu import engine as cpu
 from torchtd.engines.fused.recent import Recent
 from torchtd.errors import OutOfRange
-from torchtd.state import State
+from torchtd.ops.state import State
 
 TABLE = torch.linspace(-3, 3, 77).view(11, 7)
 AWKWARD = torch.tensor([0.0, -0.0, 0.5, 1.5, -2.5, torch.inf, -torch.inf, torch.nan])

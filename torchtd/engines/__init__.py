@@ -2,10 +2,10 @@
 
 import torch
 
-from torchtd import devices
 from torchtd.engines.base import Engine, Miniature
 from torchtd.engines.tensor import TensorEngine
 from torchtd.errors import CannotFuse, warn
+from torchtd.ops import device as devices
 
 __all__ = ["ENGINES", "Engine", "make_engine"]
 

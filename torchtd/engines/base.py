@@ -4,7 +4,7 @@ from typing import Protocol
 
 from torch import Tensor
 
-from torchtd.state import State
+from torchtd.ops.state import State
 
 REPORT_EVERY = 0.1  # seconds
 

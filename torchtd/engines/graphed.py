@@ -10,12 +10,12 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
-from torchtd import primitives
 from torchtd.engines import cuda_graphs
 from torchtd.engines.base import Steppable
 from torchtd.engines.watching import BUILDERS, OperatorMode, python_state, python_unchanged
 from torchtd.errors import CannotFuse, OutOfRange
-from torchtd.primitives import EntryUpdate, Lists, Round, reserve
+from torchtd.ops import primitives
+from torchtd.ops.primitives import EntryUpdate, Lists, Round, reserve
 
 MOST_STEPS, OPERATORS_A_GRAPH = 32, 16_000
 MOST_ROUNDS = 64  # of a `repeat`. A graph takes every round that there could be

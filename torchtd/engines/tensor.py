@@ -5,7 +5,7 @@ from weakref import WeakKeyDictionary
 
 from torchtd.engines.base import Steppable, now_and_then
 from torchtd.engines.graphed import GraphedSteps
-from torchtd.state import State
+from torchtd.ops.state import State
 
 
 class TensorEngine:

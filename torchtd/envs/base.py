@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from torchtd.errors import SettingError
-from torchtd.noise import Noise
+from torchtd.ops.noise import Noise
+from torchtd.ops.state import where_rows
 from torchtd.settings import Component, Sweep, Varying, check_count, check_kind, check_number
-from torchtd.state import where_rows
 
 if TYPE_CHECKING:
     from torchtd.envs.finite import FiniteMDP

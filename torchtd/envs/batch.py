@@ -3,11 +3,11 @@
 import torch
 from torch import Tensor
 
-from torchtd.devices import check_device, check_dtype
 from torchtd.envs.base import MAX_STEPS, Environment, check_env, move, observe, select_state, start, time_limit
 from torchtd.errors import SettingError
-from torchtd.noise import Noise
-from torchtd.primitives import in_range, when
+from torchtd.ops.device import check_device, check_dtype
+from torchtd.ops.noise import Noise
+from torchtd.ops.primitives import in_range, when
 from torchtd.settings import check_count, require_single
 from torchtd.sweep import check_seed, repeated
 

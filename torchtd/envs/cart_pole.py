@@ -5,8 +5,8 @@ import torch
 from torch import Tensor
 
 from torchtd.envs.base import Environment, limit_field
-from torchtd.envs.trigonometry import cosine, sine
-from torchtd.noise import Noise
+from torchtd.ops.noise import Noise
+from torchtd.ops.portable_math import cosine, sine
 from torchtd.settings import Setting, setting
 
 EDGE, FALLEN = 2.4, math.radians(12)

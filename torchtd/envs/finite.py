@@ -9,8 +9,8 @@ from torch import Tensor
 
 from torchtd.envs.base import Environment, check_available
 from torchtd.errors import SettingError
-from torchtd.noise import Noise
-from torchtd.sampling import Sampler
+from torchtd.ops.noise import Noise
+from torchtd.ops.sampling import Sampler
 from torchtd.settings import Setting, derived, setting
 
 MAX_STATES = 2**30

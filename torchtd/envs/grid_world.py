@@ -11,7 +11,7 @@ from torchtd.envs.base import Environment, limit_field
 from torchtd.envs.finite import FiniteMDP, check_transitions
 from torchtd.envs.grid_map import read_map
 from torchtd.errors import SettingError
-from torchtd.noise import Noise
+from torchtd.ops.noise import Noise
 from torchtd.settings import Setting, check_count, derived, setting, values_of
 
 OPEN, CLIFF, GOAL, HOLE = range(4)  # what a move lands on; the last two end the episode

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from torchtd.envs.base import Environment
 from torchtd.envs.finite import FiniteMDP
-from torchtd.noise import Noise
+from torchtd.ops.noise import Noise
 from torchtd.settings import Setting, check_count, derived, setting
 
 A, B = 0, 1

@@ -5,8 +5,8 @@ import torch
 from torch import Tensor
 
 from torchtd.envs.base import Environment, limit_field
-from torchtd.envs.trigonometry import sine
-from torchtd.noise import Noise
+from torchtd.ops.noise import Noise
+from torchtd.ops.portable_math import sine
 from torchtd.settings import Setting, setting
 
 LEFT_WALL, GOAL, RIGHT_WALL = -1.2, 0.5, 0.6

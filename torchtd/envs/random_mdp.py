@@ -6,7 +6,7 @@ import torch
 from torchtd.envs.base import limit_field
 from torchtd.envs.finite import MAX_STATES, FiniteMDP, check_transitions
 from torchtd.envs.tabulated import Tabulated
-from torchtd.noise import Noise
+from torchtd.ops.noise import Noise
 from torchtd.settings import Setting, check_count, setting
 from torchtd.sweep import check_seed
 

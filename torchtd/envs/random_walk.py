@@ -6,7 +6,7 @@ from torch import Tensor
 from torchtd.envs.base import Environment
 from torchtd.envs.finite import MAX_STATES, FiniteMDP, check_transitions
 from torchtd.errors import SettingError
-from torchtd.noise import Noise
+from torchtd.ops.noise import Noise
 from torchtd.settings import Setting, check_count, derived, setting
 
 

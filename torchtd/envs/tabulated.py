@@ -7,7 +7,7 @@ from torch import Tensor
 
 from torchtd.envs.base import Environment
 from torchtd.envs.finite import FiniteMDP
-from torchtd.noise import Noise
+from torchtd.ops.noise import Noise
 from torchtd.settings import changed, derived
 
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from torchtd.errors import SettingError
-from torchtd.primitives import in_range
+from torchtd.ops.primitives import in_range
 from torchtd.settings import Component
 
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from torchtd.errors import SettingError
 from torchtd.features.base import Features, Space
-from torchtd.primitives import in_range
+from torchtd.ops.primitives import in_range
 
 MAX_FEATURES = 2**31 - 1
 

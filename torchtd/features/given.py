@@ -10,7 +10,7 @@ from torch import Tensor
 
 from torchtd.errors import SettingError
 from torchtd.features.base import DenseFeatures, Space
-from torchtd.primitives import in_range
+from torchtd.ops.primitives import in_range
 from torchtd.settings import derived
 
 

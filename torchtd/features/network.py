@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torchtd.errors import SettingError
 from torchtd.features.base import DenseFeatures, Space
 from torchtd.features.box import Boxed
-from torchtd.primitives import in_range
+from torchtd.ops.primitives import in_range
 from torchtd.settings import changed, choice, derived
 
 

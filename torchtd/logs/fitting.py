@@ -8,13 +8,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchtd.devices import check_device, check_dtype, plain_tensors
 from torchtd.engines import ENGINES
 from torchtd.errors import SettingError
 from torchtd.features import Features, Table
 from torchtd.job import MAX_BINS, Job, Settings
 from torchtd.logs.episodes import Episodes
 from torchtd.logs.logged import Logged
+from torchtd.ops.device import check_device, check_dtype, plain_tensors
 from torchtd.policies import EpsilonGreedy
 from torchtd.results import storage
 from torchtd.results.result import Result

@@ -13,11 +13,11 @@ from torchtd.experience import Log, Replay
 from torchtd.features import Space
 from torchtd.job import Settings
 from torchtd.logs.episodes import UNKNOWN, Episodes
-from torchtd.noise import Noise
+from torchtd.ops.noise import Noise
+from torchtd.ops.state import State
 from torchtd.results.result import logged_actions
 from torchtd.rules import Rule
 from torchtd.rules.targets import check_target
-from torchtd.state import State
 from torchtd.sweep import on_device
 
 

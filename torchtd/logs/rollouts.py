@@ -9,14 +9,15 @@ import torch
 from torch import Tensor
 
 from torchtd.budget import STUCK_AFTER, Clock
-from torchtd.devices import plain_tensors
 from torchtd.engines import ENGINES, make_engine
 from torchtd.envs import Environment, FiniteMDP
 from torchtd.envs.base import check_env, time_limit
 from torchtd.errors import NeverTerminates, OutOfRange, SettingError
 from torchtd.experience import Simulation
 from torchtd.logs.episodes import Episodes
-from torchtd.noise import Noise
+from torchtd.ops.device import free_bytes, plain_tensors, readable
+from torchtd.ops.noise import Noise
+from torchtd.ops.state import State
 from torchtd.policies import (
     Fixed,
     Policy,
@@ -28,7 +29,6 @@ from torchtd.policies import (
     within_available,
 )
 from torchtd.settings import check_choice, check_count, require_single
-from torchtd.state import State, free_bytes, readable
 from torchtd.sweep import Grid, check_seed, seed_axis
 
 CPU = torch.device("cpu")

@@ -6,11 +6,11 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from torchtd.devices import check_dtype
 from torchtd.engines import ENGINES
 from torchtd.envs.base import MAX_STEPS
 from torchtd.errors import SettingError
 from torchtd.job import MAX_BINS
+from torchtd.ops.device import check_dtype
 from torchtd.results.starting import Start
 from torchtd.settings import Sweep, check_choice, check_count, is_number
 from torchtd.sweep import Grid, Places

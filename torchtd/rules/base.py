@@ -7,7 +7,7 @@ from torch import Tensor
 
 from torchtd.errors import SettingError
 from torchtd.memory import Memory
-from torchtd.noise import Noise
+from torchtd.ops.noise import Noise
 from torchtd.policies import Policy
 from torchtd.settings import Component, Setting, Varying, check_count, setting, values_of
 from torchtd.weights import Weights

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from torchtd.errors import SettingError
 from torchtd.memory import Memory, Repeat
-from torchtd.noise import Noise
+from torchtd.ops.noise import Noise
 from torchtd.rules.base import Rule, Transition, largest_count
 from torchtd.settings import Setting, setting
 from torchtd.weights import Weights

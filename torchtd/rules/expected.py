@@ -6,8 +6,8 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
+from torchtd.ops.primitives import ordered_sum
 from torchtd.policies import EpsilonGreedy, Policy
-from torchtd.primitives import ordered_sum
 from torchtd.rules.base import Transition
 from torchtd.rules.targets import Targeted, target_field
 from torchtd.rules.trace_rule import HELP, TraceRule

@@ -4,13 +4,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchtd.arithmetic import doublings
 from torchtd.history import History
 from torchtd.memory import Memory, Repeat
+from torchtd.ops.portable_math import log2
+from torchtd.ops.state import Variable
 from torchtd.rules.base import Rule, Transition
 from torchtd.rules.trace_rule import lam_field
 from torchtd.settings import Setting
-from torchtd.state import Variable
 from torchtd.weights import Weights
 
 
@@ -46,4 +46,4 @@ class LambdaReturn(Rule):
     def _horizon(self) -> Tensor:
         """Later steps than this many weigh less in a λ-return than the dtype's resolution."""
         bits = 53 if self.lam.dtype == torch.float64 else 24
-        return (bits / doublings(1 / (self.gamma * self.lam))).clamp(max=2.0**30).int()
+        return (bits / log2(1 / (self.gamma * self.lam))).clamp(max=2.0**30).int()

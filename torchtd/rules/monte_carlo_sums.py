@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from torchtd.memory import Memory
-from torchtd.primitives import when
+from torchtd.ops.primitives import when
 from torchtd.rules.base import Transition
 from torchtd.weights import SparseWeights, zeroed
 

@@ -8,9 +8,9 @@ from torch import Tensor
 
 from torchtd.history import History
 from torchtd.memory import Memory, Repeat
+from torchtd.ops.state import Variable
 from torchtd.rules.base import Rule, Transition, largest_count
 from torchtd.settings import Setting, setting
-from torchtd.state import Variable
 from torchtd.weights import SparseWeights, Weights, zeroed
 
 MAX_N = 1_000_000

@@ -6,10 +6,10 @@ from typing import Any
 import torch
 
 from torchtd.memory import Memory
+from torchtd.ops.state import Variable
 from torchtd.rules.base import Transition
 from torchtd.rules.targets import Targeted
 from torchtd.rules.td import TD
-from torchtd.state import Variable
 from torchtd.traces import Trace
 from torchtd.weights import Weights
 

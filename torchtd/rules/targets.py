@@ -9,8 +9,8 @@ from torch import Tensor
 
 from torchtd.envs import Environment
 from torchtd.errors import SettingError
+from torchtd.ops.primitives import ordered_sum
 from torchtd.policies import Fixed, Policy, Uniform, as_policy, evenly, within_available
-from torchtd.primitives import ordered_sum
 from torchtd.rules.base import Rule, Transition
 from torchtd.weights import Weights
 

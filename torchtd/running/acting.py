@@ -13,13 +13,13 @@ from torchtd.errors import SettingError
 from torchtd.experience import Simulation
 from torchtd.features import Features, Space, Table
 from torchtd.job import Settings
-from torchtd.noise import Noise
+from torchtd.ops.noise import Noise
+from torchtd.ops.primitives import in_range
+from torchtd.ops.state import State
 from torchtd.policies import EpsilonGreedy, Fixed, Policy, check_fixed, within_available
-from torchtd.primitives import in_range
 from torchtd.rules import Rule
 from torchtd.rules.targets import check_target
 from torchtd.settings import check_kind, replace_settings, values_of
-from torchtd.state import State
 
 
 class Parts(NamedTuple):

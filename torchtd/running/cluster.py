@@ -16,14 +16,13 @@ import distributed
 import torch
 from distributed.protocol import pickle  # it can send classes that exist in a script or a notebook only
 
-from torchtd.devices import check_device, plain_tensors
 from torchtd.engines.base import REPORT_EVERY
 from torchtd.errors import forwarded, warn
+from torchtd.ops.device import check_device, free_bytes, plain_tensors
 from torchtd.results.variant import Arrays
 from torchtd.running.gathering import CPU, Part
 from torchtd.running.planning import SLICE_BYTES, USABLE, Plan, busy_size
 from torchtd.running.trainer import Trainer
-from torchtd.state import free_bytes
 
 SHARDS_A_WORKER = 8  # so that the workers end together, and little is lost with one of them
 AT_ONCE = 3  # shards handed out for each worker's thread

@@ -5,15 +5,15 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from torchtd.devices import plain_tensors
 from torchtd.memory import Memory
+from torchtd.ops.device import plain_tensors
+from torchtd.ops.state import Variable
 from torchtd.policies import EpsilonGreedy
 from torchtd.results.options import Options, Oversight
 from torchtd.results.variant import GREEDY_HORIZON, Variant
 from torchtd.rules import Rule, Transition
 from torchtd.running.planning import Plan
 from torchtd.settings import changed
-from torchtd.state import Variable
 from torchtd.weights import Weights
 
 

@@ -7,10 +7,10 @@ from typing import Any
 
 import torch
 
-from torchtd.devices import check_device
 from torchtd.envs.base import check_env, time_limit
 from torchtd.errors import SettingError
 from torchtd.job import Job, Settings
+from torchtd.ops.device import check_device, free_bytes, readable
 from torchtd.policies import as_policy
 from torchtd.results.describing import require_loaded
 from torchtd.results.options import Options, Oversight
@@ -20,7 +20,6 @@ from torchtd.running.gathering import CPU, Part
 from torchtd.running.metrics import parse_record
 from torchtd.running.trainer import SUMMARY_BYTES, Trainer
 from torchtd.settings import Path, Sweep, changed, check_kind, is_deferred, narrowed, same, sweeps_in, values_of
-from torchtd.state import free_bytes, readable
 from torchtd.sweep import Grid
 
 SLICE_BYTES = 2**28  # on the CPU, where a larger batch is no faster

@@ -9,9 +9,9 @@ from typing import Any
 
 import torch
 
-from torchtd.devices import plain_tensors
 from torchtd.errors import SettingError, warn
 from torchtd.folders import held
+from torchtd.ops.device import plain_tensors
 from torchtd.results import storage
 from torchtd.results.describing import alike
 from torchtd.results.options import Callback, Options, Oversight, budget_of

@@ -9,11 +9,11 @@ from torch import Tensor
 from torchtd.engines import Engine, make_engine
 from torchtd.errors import SettingError
 from torchtd.job import Job
+from torchtd.ops.state import Variable
 from torchtd.results.result import Result
 from torchtd.results.variant import Arrays
 from torchtd.running.gathering import Gathered, Part
 from torchtd.running.progress import progress_bar
-from torchtd.state import Variable
 from torchtd.step import Learners
 from torchtd.weights import Weights
 

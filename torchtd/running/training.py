@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from torchtd.devices import plain_tensors
 from torchtd.envs.base import Environment
 from torchtd.features import Features
 from torchtd.folders import claimed
 from torchtd.job import Settings
+from torchtd.ops.device import plain_tensors
 from torchtd.policies import Policy
 from torchtd.results.options import Callback, Options, Oversight, budget_of
 from torchtd.results.result import Result

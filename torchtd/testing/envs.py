@@ -6,12 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchtd.devices import plain_tensors
 from torchtd.envs import base
 from torchtd.envs.base import Environment, EnvState, map_state, move, observe, select_state, start
 from torchtd.errors import CannotFuse
 from torchtd.logs.rollouts import CPU, rollout
-from torchtd.noise import Noise
+from torchtd.ops.device import plain_tensors
+from torchtd.ops.noise import Noise
 from torchtd.policies import Uniform
 from torchtd.settings import check_count, require_single
 from torchtd.sweep import check_seed, repeated

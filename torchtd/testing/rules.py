@@ -8,16 +8,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchtd.devices import plain_tensors
 from torchtd.envs import Environment, FiniteMDP
 from torchtd.errors import CannotFuse, OutOfRange
 from torchtd.features import Features
+from torchtd.ops.device import plain_tensors
+from torchtd.ops.state import where_rows
 from torchtd.policies import Policy, Uniform
 from torchtd.results.result import Result
 from torchtd.rules import Rule, Transition
 from torchtd.running.training import train
 from torchtd.settings import changed, check_kind, require_single
-from torchtd.state import where_rows
 from torchtd.testing.contract import BrokenContract, checking
 
 SEEDS, STEPS, EPISODES, TIME_LIMIT = 12, 16, 3, 5

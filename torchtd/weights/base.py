@@ -8,9 +8,9 @@ from torch import Tensor
 
 from torchtd.errors import SettingError
 from torchtd.features import Features
-from torchtd.primitives import in_range
+from torchtd.ops.primitives import in_range
+from torchtd.ops.state import State
 from torchtd.schedules import VisitDecay
-from torchtd.state import State
 
 MAX_WEIGHTS = 2**31 - 1
 NOTHING = -0.0  # adding it changes no bit of any number

@@ -2,7 +2,7 @@ import torch
 from torch import Tensor
 
 from torchtd.features.base import DenseFeatures, vectors_of
-from torchtd.state import Variable
+from torchtd.ops.state import Variable
 from torchtd.weights.base import NOTHING, Layout, Weights
 
 

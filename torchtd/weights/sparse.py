@@ -6,7 +6,7 @@ from torch import Tensor
 
 from torchtd.entries import Entries, new_entries
 from torchtd.features.base import Table, encode
-from torchtd.primitives import any_nonzero, ordered_sum
+from torchtd.ops.primitives import any_nonzero, ordered_sum
 from torchtd.weights.base import NOTHING, Layout, Totals, Weights
 
 

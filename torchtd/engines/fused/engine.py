@@ -11,7 +11,7 @@ from torchtd.engines.fused.program import LANES
 from torchtd.engines.fused.recent import Recent
 from torchtd.engines.fused.tracer import trace
 from torchtd.errors import CannotFuse, OutOfRange
-from torchtd.primitives import reserve
+from torchtd.ops.primitives import reserve
 
 CHECKED_STEPS = 8
 

@@ -9,7 +9,7 @@ from torch.overrides import TorchFunctionMode
 from torchtd.engines.fused.tape import Tape
 from torchtd.engines.watching import BUILDERS
 from torchtd.errors import CannotFuse
-from torchtd.primitives import in_range
+from torchtd.ops.primitives import in_range
 
 CONVERSIONS = ("__bool__", "__int__", "__float__", "__index__", "__array__", "__dlpack__", "__repr__", "__format__")
 READERS = frozenset(getattr(Tensor, name) for name in ("tolist", "numpy", "item", "__contains__", *CONVERSIONS))

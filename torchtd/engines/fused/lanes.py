@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from torchtd.engines.fused.builder import Builder, Typed, constant, mangled, numbers, stored_type, vector
 from torchtd.engines.fused.program import Array, ListArrays
-from torchtd.primitives import Lists
+from torchtd.ops.primitives import Lists
 
 ALIGNED = constant("i32", 1)  # the alignment argument of the masked intrinsics
 RUN = 4  # adjacent elements that each lane loads at once

@@ -7,7 +7,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchtd import primitives
 from torchtd.engines.base import Steppable
 from torchtd.engines.fused.decompositions import DECOMPOSITIONS
 from torchtd.engines.fused.escapes import Escapes
@@ -17,6 +16,7 @@ from torchtd.engines.fused.shadow import whole_storage
 from torchtd.engines.fused.tape import Tape
 from torchtd.engines.watching import OperatorMode, python_unchanged
 from torchtd.errors import CannotFuse
+from torchtd.ops import primitives
 
 
 def record(batch: Steppable) -> Tape:

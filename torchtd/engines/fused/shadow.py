@@ -17,7 +17,7 @@ from torch import Tensor
 from torchtd.engines.fused.program import DTYPES, INT32, LANES, Array, Program, Value
 from torchtd.engines.fused.stores import Carried, Pointer, Registers, Term
 from torchtd.errors import CannotFuse
-from torchtd.state import State
+from torchtd.ops.state import State
 
 REGISTER_LIMIT = 32  # state with no more elements than this a lane lives in loop variables
 INLINE_LIMIT = 8  # a constant table this small is looked up by selects, not by a load

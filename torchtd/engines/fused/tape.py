@@ -12,7 +12,7 @@ from torch import Tensor
 
 from torchtd.engines.fused.program import LANES
 from torchtd.engines.fused.shadow import UNROLL_LIMIT, address, whole_storage
-from torchtd.state import State
+from torchtd.ops.state import State
 
 SEQUENCES = (list, tuple)
 

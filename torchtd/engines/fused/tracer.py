@@ -14,8 +14,8 @@ from torchtd.engines.fused.recorder import record
 from torchtd.engines.fused.shadow import Shadows, address, each
 from torchtd.engines.fused.tape import Tape
 from torchtd.errors import CannotFuse
-from torchtd.primitives import Hash
-from torchtd.state import State
+from torchtd.ops.primitives import Hash
+from torchtd.ops.state import State
 
 _programs: Recent[tuple[Program, list[int]]] = Recent()
 

@@ -17,7 +17,7 @@ from torchtd.envs.racetrack.outcomes import Outcomes, listed
 from torchtd.envs.racetrack.sources import TRACKS, captured, name_of
 from torchtd.envs.racetrack.tables import EVENT_BITS, MAX_STATES_IN_ALL, Tables, explore
 from torchtd.errors import SettingError
-from torchtd.noise import Noise
+from torchtd.ops.noise import Noise
 from torchtd.settings import (
     Setting,
     check_choice,

@@ -3,7 +3,7 @@
 import numpy as np
 import torch
 
-from torchtd.noise import Noise, stream_keys
+from torchtd.ops.noise import Noise, stream_keys
 
 WALL, ROAD, START, FINISH = range(4)
 KINDS = ("wall", "road", "start", "finish")

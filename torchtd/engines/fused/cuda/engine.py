@@ -8,14 +8,14 @@ from weakref import WeakKeyDictionary
 
 import torch
 
-from torchtd import unordered_sums
 from torchtd.engines import cuda_graphs
 from torchtd.engines.base import Miniature, Steppable, now_and_then
 from torchtd.engines.fused.cuda import emit
 from torchtd.engines.fused.cuda.driver import Kernel
 from torchtd.engines.fused.engine import FusedEngine
 from torchtd.errors import CannotFuse
-from torchtd.state import State
+from torchtd.ops import sums as unordered_sums
+from torchtd.ops.state import State
 
 # Up to this many envs take turns in their learner's thread. The number of learners must not decide, because the two
 # kinds of kernel round their sums differently.

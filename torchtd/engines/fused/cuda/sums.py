@@ -4,11 +4,11 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from torchtd import unordered_sums
 from torchtd.engines.fused.builder import Typed, constant
 from torchtd.engines.fused.formulas import Number
 from torchtd.engines.fused.lanes import Block
 from torchtd.engines.fused.loops import Loops
+from torchtd.ops import sums as unordered_sums
 
 
 class _Term(NamedTuple):

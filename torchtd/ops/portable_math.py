@@ -8,7 +8,7 @@ from torch import Tensor
 MOST_HALVINGS = 62
 
 
-def halved(times: Tensor) -> Tensor:
+def exp2_neg(times: Tensor) -> Tensor:
     """2 ** -times, for times from 0. It falls no further after MOST_HALVINGS."""
     times = times.clamp(max=MOST_HALVINGS)
     halvings = times.long()
@@ -19,7 +19,7 @@ def halved(times: Tensor) -> Tensor:
     return series / (torch.ones_like(halvings) << halvings)
 
 
-def doublings(number: Tensor) -> Tensor:
+def log2(number: Tensor) -> Tensor:
     """log2(number), for a number from 1. It rises no further after MOST_HALVINGS."""
     number, whole = number.clamp(max=2.0**MOST_HALVINGS), torch.zeros_like(number)
     for power in 32, 16, 8, 4, 2, 1:
@@ -30,3 +30,25 @@ def doublings(number: Tensor) -> Tensor:
     for order in range(33 if number.dtype == torch.float64 else 15, 0, -2):  # of the inverse hyperbolic tangent
         series = 1 / order + series * (ratio * ratio)
     return whole + ratio * series * (2 / math.log(2))
+
+
+def sine(angle: Tensor, reach: float) -> Tensor:
+    """Accurate to the dtype's rounding where |angle| <= reach, for a reach of up to about 2."""
+    return angle * _series(angle, reach, 1)
+
+
+def cosine(angle: Tensor, reach: float) -> Tensor:
+    return _series(angle, reach, 0)
+
+
+def _series(angle: Tensor, reach: float, first: int) -> Tensor:
+    """1 / first! - angle**2 / (first + 2)! + ..., until a term is lost in rounding."""
+    last = first + 2
+    while reach ** (last + 2 - first) / math.factorial(last + 2) > torch.finfo(angle.dtype).eps / 4:
+        last += 2
+    square = angle * angle
+    *lower, top = [(-1) ** (power // 2) / math.factorial(power) for power in range(first, last + 1, 2)]
+    total = square * top + lower.pop()
+    for coefficient in reversed(lower):
+        total = total * square + coefficient
+    return total

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchtd.noise import Noise
+from torchtd.ops.noise import Noise
 
 BITS = 53
 

@@ -5,6 +5,7 @@ import functools
 from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
 
+import psutil
 import torch
 
 from torchtd.errors import SettingError
@@ -51,3 +52,17 @@ def plain_tensors(function: Callable[P, R]) -> Callable[P, R]:
             return function(*args, **kwargs)
 
     return torch.inference_mode(False)(torch.no_grad()(cpu_by_default))
+
+
+def free_bytes(device: torch.device) -> int:
+    if device.type == "cuda":
+        return (
+            torch.cuda.mem_get_info(device)[0]
+            + torch.cuda.memory_reserved(device)
+            - torch.cuda.memory_allocated(device)
+        )
+    return psutil.virtual_memory().available
+
+
+def readable(size: int) -> str:
+    return f"{size / 1e9:,.1f} GB" if size >= 1e8 else f"{size / 1e6:,.1f} MB"

@@ -4,12 +4,13 @@ import math
 from typing import Any, NamedTuple
 
 import numpy as np
-import psutil
 import torch
 from torch import Tensor
 
-from torchtd import devices, unordered_sums
 from torchtd.errors import SettingError
+from torchtd.ops import device as devices
+from torchtd.ops import sums as unordered_sums
+from torchtd.ops.device import free_bytes, readable
 
 CACHE_LINE = 64  # bytes. A vector that straddles two is slower to store
 
@@ -159,17 +160,3 @@ class Variable:
 def where_rows(mask: Tensor, chosen: Tensor | float, other: Tensor) -> Tensor:
     """`torch.where` with one flag for each row."""
     return torch.where(mask.reshape(-1, *[1] * (other.dim() - 1)), chosen, other)
-
-
-def free_bytes(device: torch.device) -> int:
-    if device.type == "cuda":
-        return (
-            torch.cuda.mem_get_info(device)[0]
-            + torch.cuda.memory_reserved(device)
-            - torch.cuda.memory_allocated(device)
-        )
-    return psutil.virtual_memory().available
-
-
-def readable(size: int) -> str:
-    return f"{size / 1e9:,.1f} GB" if size >= 1e8 else f"{size / 1e6:,.1f} MB"

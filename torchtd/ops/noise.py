@@ -11,7 +11,7 @@ import math
 import torch
 from torch import Tensor
 
-from torchtd.primitives import hashed
+from torchtd.ops.primitives import hashed
 
 
 def _signed(bits: int) -> int:

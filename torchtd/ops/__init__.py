@@ -1,0 +1,1 @@
+"""The tensor vocabulary that both engines understand."""
