@@ -4,7 +4,7 @@ from numpy.testing import assert_allclose
 
 import torchtd as td
 from tests.tasks import mdp_of
-from torchtd.sweep import repeated
+from torchtd.config.grid import repeated
 
 COUNT, CPU = 100_000, torch.device("cpu")
 

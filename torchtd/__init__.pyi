@@ -5,6 +5,8 @@ from . import gym as gym
 from . import plot as plot
 from . import rules as rules
 from . import testing as testing
+from .config.component import setting as setting
+from .config.sweep import Sweep as Sweep
 from .envs.base import Environment as Environment
 from .errors import NeverTerminates as NeverTerminates
 from .errors import SettingError as SettingError
@@ -72,6 +74,4 @@ from .schedules import InverseDecay as InverseDecay
 from .schedules import LinearDecay as LinearDecay
 from .schedules import Schedule as Schedule
 from .schedules import VisitDecay as VisitDecay
-from .settings import Sweep as Sweep
-from .settings import setting as setting
 from .weights import Weights as Weights

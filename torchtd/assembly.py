@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from torchtd.budget import Clock, EpisodeBudget, StepBudget
+from torchtd.config.sweep import Sweep, changed
 from torchtd.errors import SettingError
 from torchtd.features import Network, Table
 from torchtd.memory import Memory
@@ -14,7 +15,6 @@ from torchtd.ops.noise import Noise, stream_keys
 from torchtd.ops.state import State
 from torchtd.recording import Recorder
 from torchtd.schedules import VisitDecay
-from torchtd.settings import Sweep, changed
 from torchtd.step import Learners
 from torchtd.weights import Layout, new_weights
 

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from torchtd.budget import Clock
+from torchtd.config.sweep import Setting
 from torchtd.envs.base import Environment, map_state, move, observe, start
 from torchtd.errors import SettingError
 from torchtd.ops.noise import Noise
@@ -16,7 +17,6 @@ from torchtd.ops.state import State, Variable
 from torchtd.policies import Policy
 from torchtd.rules.base import ActionValues, Transition
 from torchtd.schedules import scheduled
-from torchtd.settings import Setting
 
 
 class Experience(Protocol):

@@ -9,6 +9,10 @@ import torch
 from torch import Tensor
 
 from torchtd.assembly import assemble
+from torchtd.config.checks import check_kind
+from torchtd.config.component import Component, given_fields, setting
+from torchtd.config.grid import Grid
+from torchtd.config.sweep import Setting, Sweep, Varying
 from torchtd.envs.base import Environment
 from torchtd.errors import SettingError
 from torchtd.experience import Experience
@@ -18,9 +22,7 @@ from torchtd.ops.state import State
 from torchtd.policies import Policy
 from torchtd.recording import bin_end
 from torchtd.rules import Rule
-from torchtd.settings import Component, Setting, Sweep, Varying, check_kind, given_fields, setting
 from torchtd.step import Learners
-from torchtd.sweep import Grid
 
 MAX_BINS = 1_000_000
 # The settings that exact values and errors depend on

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torchtd.config.checks import check_choice
 from torchtd.entries import Entries, new_entries
 from torchtd.errors import SettingError
 from torchtd.features import Features, Table
@@ -14,7 +15,6 @@ from torchtd.features.base import encode
 from torchtd.history import Cells, History
 from torchtd.ops import primitives
 from torchtd.ops.state import Variable
-from torchtd.settings import check_choice
 from torchtd.traces import KINDS, DenseTrace, OneStepTrace, SparseTrace, Trace
 from torchtd.weights import DenseWeights, SparseWeights, Totals, Weights, new_weights
 

@@ -8,6 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from torchtd.config.component import Component, derived, require_single, setting
+from torchtd.config.grid import repeated
+from torchtd.config.sweep import Setting, Varying
 from torchtd.envs import Environment, FiniteMDP
 from torchtd.envs.racetrack.outcomes import Outcomes
 from torchtd.errors import SettingError
@@ -15,8 +18,6 @@ from torchtd.ops.noise import Noise
 from torchtd.ops.portable_math import MOST_HALVINGS, exp2_neg
 from torchtd.ops.primitives import in_range, ordered_sum, shortcut
 from torchtd.ops.sampling import Sampler
-from torchtd.settings import Component, Setting, Varying, derived, require_single, setting
-from torchtd.sweep import repeated
 
 
 @dataclasses.dataclass(frozen=True)

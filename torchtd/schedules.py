@@ -7,15 +7,16 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
+from torchtd.config.component import Component, setting
+from torchtd.config.sweep import Setting, Varying, changed, values_of
 from torchtd.errors import SettingError
 from torchtd.ops.portable_math import exp2_neg, log2
-from torchtd.settings import Component, Setting, Varying, changed, setting, values_of
 
 C = TypeVar("C")
 
 
 @dataclasses.dataclass(frozen=True)
-class _Decay(Varying):
+class _Decay(Component, Varying):
     start: Setting = setting(1.0)
     end: Setting = setting(0.0)
 

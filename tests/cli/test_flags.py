@@ -11,7 +11,7 @@ import torchtd as td
 from torchtd import rules
 from torchtd.cli import main
 from torchtd.cli.names import ROLES, built_in, kebab
-from torchtd.settings import given_fields
+from torchtd.config.component import given_fields
 
 
 class Called(Exception):

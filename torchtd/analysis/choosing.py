@@ -10,10 +10,10 @@ import numpy as np
 from torchtd.analysis.estimates import check_enough
 from torchtd.analysis.intervals import STATISTICS, Interval, centre
 from torchtd.analysis.scores import Scores, merit, score, searches, select, settings_of, single_scores
+from torchtd.config.checks import check_choice
+from torchtd.config.grid import seed_axis
 from torchtd.errors import SettingError, warn
 from torchtd.results.result import Result
-from torchtd.settings import check_choice
-from torchtd.sweep import seed_axis
 
 if TYPE_CHECKING:
     import xarray

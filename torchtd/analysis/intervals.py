@@ -9,8 +9,9 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
+from torchtd.config.checks import check_choice
+from torchtd.config.sweep import is_number
 from torchtd.errors import SettingError
-from torchtd.settings import check_choice, is_number
 
 STATISTICS = {"mean": "mean", "median": "median", "iqm": "interquartile mean"}
 RESAMPLES = 3_999

@@ -6,11 +6,12 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 import numpy as np
 
 from torchtd.analysis.intervals import blocks, centre
-from torchtd.axes import Axis
+from torchtd.config.axes import Axis
+from torchtd.config.checks import check_choice
+from torchtd.config.sweep import plain
 from torchtd.errors import SettingError
 from torchtd.recording import MEANS
 from torchtd.results.result import Result, check_result
-from torchtd.settings import check_choice, plain
 
 if TYPE_CHECKING:
     import pandas

@@ -10,8 +10,9 @@ from torchtd.cli.fields import SCALARS, form_of, from_text, listed
 from torchtd.cli.names import GYM, PARTS, ROLES, Gym, Imports, Optimal, is_required, kind_of
 from torchtd.cli.parsing import check_keys
 from torchtd.cli.search import DRAWS, Search
+from torchtd.config.component import given_fields
+from torchtd.config.sweep import is_number
 from torchtd.errors import SettingError
-from torchtd.settings import given_fields, is_number
 
 DEFAULT_NAMES = {"policy": "epsilon-greedy"}
 

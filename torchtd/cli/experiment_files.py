@@ -15,14 +15,14 @@ from torchtd.cli.options import Training, keywords
 from torchtd.cli.output import folder_name
 from torchtd.cli.parsing import check_keys
 from torchtd.cli.search import Search
+from torchtd.config.component import given_fields
+from torchtd.config.grid import Grid, seed_axis
 from torchtd.envs.base import check_env
 from torchtd.errors import SettingError
 from torchtd.job import Settings
 from torchtd.results.options import budget_of
 from torchtd.running.acting import fit_together
 from torchtd.running.metrics import parse_record
-from torchtd.settings import given_fields
-from torchtd.sweep import Grid, seed_axis
 
 MAX_BYTES = 10**7
 MAX_RUNS = 1_000

@@ -8,8 +8,8 @@ from typing import Any
 
 from torchtd.cli.names import ROLES, built_in
 from torchtd.cli.parsing import number
+from torchtd.config.component import is_real
 from torchtd.errors import SettingError
-from torchtd.settings import is_real
 
 MAX_RANGE = 1_000_000
 BOOLS = {"true": True, "false": False}

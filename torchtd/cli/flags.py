@@ -11,8 +11,8 @@ from torchtd.cli.building import DEFAULT_NAMES, names_in
 from torchtd.cli.fields import form_of, listed, shown
 from torchtd.cli.names import ROLES, Imports, built_in, is_required, kind_of
 from torchtd.cli.parsing import Parser
+from torchtd.config.component import given_fields
 from torchtd.errors import SettingError
-from torchtd.settings import given_fields
 
 Key = tuple[str, ...]  # the path of a field, such as ("rule", "target", "epsilon")
 METAVARS = {"int": "N", "real": "X", "tuple": "X,Y", "dict": "KEY=VALUE,...", "text": "TEXT", "any": "VALUE"}

@@ -15,8 +15,9 @@ from typing import Any
 import torchtd as td
 from torchtd import envs, features, policies, rules, schedules
 from torchtd.cli.parsing import suggestion
+from torchtd.config.component import given_fields
+from torchtd.config.sweep import Varying
 from torchtd.errors import SettingError
-from torchtd.settings import Varying, given_fields
 
 ROLES: dict[str, tuple[ModuleType, type]] = {
     "env": (envs, td.Environment),

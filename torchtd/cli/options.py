@@ -8,9 +8,11 @@ import torch
 
 from torchtd.cli.building import Builder
 from torchtd.cli.fields import guessed
+from torchtd.config.checks import check_choice
+from torchtd.config.component import choice, given_fields, setting
+from torchtd.config.sweep import is_number
 from torchtd.engines import ENGINES
 from torchtd.running.metrics import METRICS
-from torchtd.settings import check_choice, choice, given_fields, is_number, setting
 
 
 def option(default: Any, help: str) -> Any:

@@ -11,11 +11,12 @@ from torchtd.cli.names import PARTS, Imports
 from torchtd.cli.options import Training, keywords
 from torchtd.cli.parsing import Parser
 from torchtd.cli.running import add_import, add_oversight, is_begun, oversight, report, resumable
+from torchtd.config.component import Component
+from torchtd.config.sweep import changed
 from torchtd.errors import SettingError
 from torchtd.results import storage
 from torchtd.results.describing import BUILT_IN, Unloaded, is_built_in
 from torchtd.running.checkpoints import pending_plan
-from torchtd.settings import Component, changed
 
 
 def main(argv: Sequence[str]) -> None:

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
+from torchtd.config.checks import check_count, check_seed
+from torchtd.config.sweep import is_number
 from torchtd.errors import SettingError
-from torchtd.settings import check_count, is_number
-from torchtd.sweep import check_seed
 
 DRAWS = ("uniform", "log_uniform", "choice")
 MAX_TRIALS = 1_000_000

@@ -10,8 +10,8 @@ from torchtd.cli.building import Builder
 from torchtd.cli.flags import add_role, read_with_parts
 from torchtd.cli.output import ROWS, add_output, show
 from torchtd.cli.parsing import Parser
+from torchtd.config.component import require_single
 from torchtd.folders import claimed
-from torchtd.settings import require_single
 
 
 def main(argv: Sequence[str]) -> None:

@@ -13,8 +13,8 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from torchtd.config.component import Component
 from torchtd.errors import CannotFuse
-from torchtd.settings import Component
 
 BUILDERS = frozenset({torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor})
 SHARED_GENERATOR = random.random.__self__  # type: ignore[attr-defined]

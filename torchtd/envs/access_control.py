@@ -5,10 +5,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from torchtd.config.checks import check_count
+from torchtd.config.component import setting
+from torchtd.config.sweep import Setting
 from torchtd.envs.base import Environment
 from torchtd.envs.finite import FiniteMDP
 from torchtd.ops.noise import Noise
-from torchtd.settings import Setting, check_count, setting
 
 PRIORITIES = 4
 ACCEPT = 1

@@ -4,9 +4,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from torchtd.config.component import derived
 from torchtd.envs.finite import FiniteMDP
 from torchtd.envs.tabulated import Tabulated
-from torchtd.settings import derived
 
 UPPER = 6  # states; the lower state has this number
 

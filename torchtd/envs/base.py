@@ -8,10 +8,12 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
+from torchtd.config.checks import check_count, check_kind, check_number
+from torchtd.config.component import Component
+from torchtd.config.sweep import Sweep, Varying
 from torchtd.errors import SettingError
 from torchtd.ops.noise import Noise
 from torchtd.ops.state import where_rows
-from torchtd.settings import Component, Sweep, Varying, check_count, check_kind, check_number
 
 if TYPE_CHECKING:
     from torchtd.envs.finite import FiniteMDP

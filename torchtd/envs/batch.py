@@ -3,13 +3,14 @@
 import torch
 from torch import Tensor
 
+from torchtd.config.checks import check_count, check_seed
+from torchtd.config.component import require_single
+from torchtd.config.grid import repeated
 from torchtd.envs.base import MAX_STEPS, Environment, check_env, move, observe, select_state, start, time_limit
 from torchtd.errors import SettingError
 from torchtd.ops.device import check_device, check_dtype
 from torchtd.ops.noise import Noise
 from torchtd.ops.primitives import in_range, when
-from torchtd.settings import check_count, require_single
-from torchtd.sweep import check_seed, repeated
 
 
 class Batch:

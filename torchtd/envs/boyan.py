@@ -4,10 +4,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from torchtd.config.checks import check_count
+from torchtd.config.component import derived
 from torchtd.envs.finite import FiniteMDP
 from torchtd.envs.tabulated import Tabulated
 from torchtd.errors import SettingError
-from torchtd.settings import check_count, derived
 
 SPACING = 4  # states from one feature's peak to the next
 LONGEST = 10_001

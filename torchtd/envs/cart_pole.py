@@ -4,10 +4,11 @@ import math
 import torch
 from torch import Tensor
 
+from torchtd.config.component import setting
+from torchtd.config.sweep import Setting
 from torchtd.envs.base import Environment, limit_field
 from torchtd.ops.noise import Noise
 from torchtd.ops.portable_math import cosine, sine
-from torchtd.settings import Setting, setting
 
 EDGE, FALLEN = 2.4, math.radians(12)
 SECONDS = 0.02  # of a step

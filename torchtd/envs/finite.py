@@ -7,11 +7,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from torchtd.config.component import derived, setting
+from torchtd.config.sweep import Setting
 from torchtd.envs.base import Environment, check_available
 from torchtd.errors import SettingError
 from torchtd.ops.noise import Noise
 from torchtd.ops.sampling import Sampler
-from torchtd.settings import Setting, derived, setting
 
 MAX_STATES = 2**30
 MAX_TRANSITIONS = 2**25  # in a table that a few settings generate

@@ -7,12 +7,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from torchtd.config.checks import check_count
+from torchtd.config.component import derived, setting
+from torchtd.config.sweep import Setting, values_of
 from torchtd.envs.base import Environment, limit_field
 from torchtd.envs.finite import FiniteMDP, check_transitions
 from torchtd.envs.grid_map import read_map
 from torchtd.errors import SettingError
 from torchtd.ops.noise import Noise
-from torchtd.settings import Setting, check_count, derived, setting, values_of
 
 OPEN, CLIFF, GOAL, HOLE = range(4)  # what a move lands on; the last two end the episode
 # As (down, right): up, right, down and left, the four diagonals from up and right onwards, and standing still.

@@ -4,10 +4,11 @@ import math
 import torch
 from torch import Tensor
 
+from torchtd.config.component import setting
+from torchtd.config.sweep import Setting
 from torchtd.envs.base import Environment, limit_field
 from torchtd.ops.noise import Noise
 from torchtd.ops.portable_math import sine
-from torchtd.settings import Setting, setting
 
 LEFT_WALL, GOAL, RIGHT_WALL = -1.2, 0.5, 0.6
 TOP_SPEED = 0.07

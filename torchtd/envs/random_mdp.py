@@ -3,12 +3,13 @@ import dataclasses
 import numpy as np
 import torch
 
+from torchtd.config.checks import check_count, check_seed
+from torchtd.config.component import setting
+from torchtd.config.sweep import Setting
 from torchtd.envs.base import limit_field
 from torchtd.envs.finite import MAX_STATES, FiniteMDP, check_transitions
 from torchtd.envs.tabulated import Tabulated
 from torchtd.ops.noise import Noise
-from torchtd.settings import Setting, check_count, setting
-from torchtd.sweep import check_seed
 
 
 @dataclasses.dataclass(frozen=True)

@@ -3,11 +3,13 @@ import dataclasses
 import torch
 from torch import Tensor
 
+from torchtd.config.checks import check_count
+from torchtd.config.component import derived, setting
+from torchtd.config.sweep import Setting
 from torchtd.envs.base import Environment
 from torchtd.envs.finite import MAX_STATES, FiniteMDP, check_transitions
 from torchtd.errors import SettingError
 from torchtd.ops.noise import Noise
-from torchtd.settings import Setting, check_count, derived, setting
 
 
 @dataclasses.dataclass(frozen=True)

@@ -5,10 +5,11 @@ from typing import Any
 
 from torch import Tensor
 
+from torchtd.config.component import derived
+from torchtd.config.sweep import changed
 from torchtd.envs.base import Environment
 from torchtd.envs.finite import FiniteMDP
 from torchtd.ops.noise import Noise
-from torchtd.settings import changed, derived
 
 
 @dataclasses.dataclass(frozen=True)

@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
+from torchtd.config.sweep import Setting
 from torchtd.envs.extra import gymnasium
 from torchtd.envs.finite import FiniteMDP
 from torchtd.errors import SettingError
-from torchtd.settings import Setting
 
 TRIAL_STEPS = 1_000
 WATCHING = (

@@ -7,6 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from torchtd.config.checks import check_number
+from torchtd.config.component import require_single
+from torchtd.config.sweep import is_number
 from torchtd.envs.base import Environment, check_env, model_of, time_limit
 from torchtd.errors import SettingError
 from torchtd.exact.prediction import Prediction, measures
@@ -17,7 +20,6 @@ from torchtd.results.describing import require_loaded
 from torchtd.results.result import Result
 from torchtd.rules import OffPolicyTD
 from torchtd.running.acting import fit_together
-from torchtd.settings import check_number, is_number, require_single
 
 if TYPE_CHECKING:
     import xarray

@@ -9,6 +9,7 @@ from scipy import sparse
 from scipy.linalg import lapack
 from torch import Tensor
 
+from torchtd.config.grid import Grid
 from torchtd.envs.base import model_of
 from torchtd.errors import NeverTerminates, SettingError
 from torchtd.exact import graphs
@@ -23,7 +24,6 @@ from torchtd.exact.visits import NEGLIGIBLE
 from torchtd.job import DECIDING, Settings
 from torchtd.policies import Policy, table_by_state
 from torchtd.results.predicting import AT_ONCE, values_at
-from torchtd.sweep import Grid
 
 SINGULAR = 1e-12
 

@@ -7,6 +7,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from torchtd.config.checks import check_count, check_kind, check_number
+from torchtd.config.component import require_single
+from torchtd.config.grid import Grid, seed_axis
+from torchtd.config.sweep import Sweep, is_number
 from torchtd.envs import Environment
 from torchtd.envs.base import check_env
 from torchtd.errors import NeverTerminates, SettingError, warn
@@ -17,8 +21,6 @@ from torchtd.features import Table
 from torchtd.job import Settings
 from torchtd.policies import Fixed, Policy, as_policy, check_fixed, table_by_state
 from torchtd.rules import Rule
-from torchtd.settings import Sweep, check_count, check_kind, check_number, is_number, require_single
-from torchtd.sweep import Grid, seed_axis
 
 if TYPE_CHECKING:
     import xarray

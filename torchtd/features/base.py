@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Self
 import torch
 from torch import Tensor
 
+from torchtd.config.component import Component
 from torchtd.errors import SettingError
 from torchtd.ops.primitives import in_range
-from torchtd.settings import Component
 
 
 class Space(NamedTuple):

@@ -7,10 +7,12 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from torchtd.config.checks import check_count
+from torchtd.config.component import setting
+from torchtd.config.sweep import Setting, values_of
 from torchtd.errors import SettingError
 from torchtd.features.base import DenseFeatures
 from torchtd.features.box import Boxed, size_field
-from torchtd.settings import Setting, check_count, setting, values_of
 
 MAX_ORDER = 10_000
 

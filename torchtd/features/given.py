@@ -8,10 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from torchtd.config.component import derived
 from torchtd.errors import SettingError
 from torchtd.features.base import DenseFeatures, Space
 from torchtd.ops.primitives import in_range
-from torchtd.settings import derived
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)

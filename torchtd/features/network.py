@@ -9,11 +9,12 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from torchtd.config.component import choice, derived
+from torchtd.config.sweep import changed
 from torchtd.errors import SettingError
 from torchtd.features.base import DenseFeatures, Space
 from torchtd.features.box import Boxed
 from torchtd.ops.primitives import in_range
-from torchtd.settings import changed, choice, derived
 
 
 @dataclasses.dataclass(frozen=True)

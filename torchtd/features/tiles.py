@@ -5,8 +5,8 @@ import dataclasses
 import torch
 from torch import Tensor
 
+from torchtd.config.checks import check_count
 from torchtd.features.box import MAX_FEATURES, Boxed, size_field
-from torchtd.settings import check_count
 
 MAX_TILINGS = 1024
 

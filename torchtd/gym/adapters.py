@@ -7,11 +7,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from torchtd.config.checks import check_choice
 from torchtd.envs.base import Environment, time_limit
 from torchtd.envs.batch import Batch
 from torchtd.envs.extra import gymnasium
 from torchtd.errors import SettingError
-from torchtd.settings import check_choice
 
 NEXT_STEP, SAME_STEP = gymnasium.vector.AutoresetMode.NEXT_STEP, gymnasium.vector.AutoresetMode.SAME_STEP
 

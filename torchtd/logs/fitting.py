@@ -8,6 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from torchtd.config.checks import check_choice, check_count, check_kind
+from torchtd.config.grid import Axis, Grid
+from torchtd.config.sweep import Setting
 from torchtd.engines import ENGINES
 from torchtd.errors import SettingError
 from torchtd.features import Features, Table
@@ -23,9 +26,7 @@ from torchtd.rules import LSTD, ExpectedSarsa, Rule
 from torchtd.running.gathering import over_variants
 from torchtd.running.metrics import ERRORS, parse_record
 from torchtd.running.runner import engine_for, run
-from torchtd.settings import Setting, check_choice, check_count, check_kind
 from torchtd.step import Learners
-from torchtd.sweep import Axis, Grid
 
 
 @plain_tensors

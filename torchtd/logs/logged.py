@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from torchtd.config.grid import on_device
 from torchtd.errors import SettingError
 from torchtd.experience import Log, Replay
 from torchtd.features import Space
@@ -18,7 +19,6 @@ from torchtd.ops.state import State
 from torchtd.results.result import logged_actions
 from torchtd.rules import Rule
 from torchtd.rules.targets import check_target
-from torchtd.sweep import on_device
 
 
 class Logged:

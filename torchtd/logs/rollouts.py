@@ -9,6 +9,9 @@ import torch
 from torch import Tensor
 
 from torchtd.budget import STUCK_AFTER, Clock
+from torchtd.config.checks import check_choice, check_count, check_seed
+from torchtd.config.component import require_single
+from torchtd.config.grid import Grid, seed_axis
 from torchtd.engines import ENGINES, make_engine
 from torchtd.envs import Environment, FiniteMDP
 from torchtd.envs.base import check_env, time_limit
@@ -28,8 +31,6 @@ from torchtd.policies import (
     table_by_state,
     within_available,
 )
-from torchtd.settings import check_choice, check_count, require_single
-from torchtd.sweep import Grid, check_seed, seed_axis
 
 CPU = torch.device("cpu")
 COLUMNS = ("obs", "action", "reward", "next_obs", "next_action", "terminated")

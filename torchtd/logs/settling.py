@@ -14,6 +14,9 @@ import torch
 from scipy import sparse
 from torch import Tensor
 
+from torchtd.config.component import Component, given_fields
+from torchtd.config.grid import Grid, repeated
+from torchtd.config.sweep import Varying, changed, values_of
 from torchtd.errors import SettingError
 from torchtd.exact.linear import bellman_solver
 from torchtd.features import Table
@@ -25,8 +28,6 @@ from torchtd.results.result import Result, logged_actions
 from torchtd.rules import EmphaticTD, ExpectedSarsa, MonteCarlo, OffPolicyTD, Rule, TreeBackup
 from torchtd.rules.targets import chances_among
 from torchtd.running.runner import engine_for, run
-from torchtd.settings import Component, Varying, changed, given_fields, values_of
-from torchtd.sweep import Grid, repeated
 from torchtd.weights import Weights
 
 HISTORY = 20  # passes that the acceleration remembers

@@ -11,8 +11,8 @@ from matplotlib.lines import Line2D
 
 from torchtd.analysis.intervals import STATISTICS, Interval
 from torchtd.analysis.scores import ERRORS, settings_of
+from torchtd.config.checks import check_choice
 from torchtd.plot.style import COLUMN, PAGE, TICK_WIDTH, axes_or_new, colours, label_of, name_of, spread
-from torchtd.settings import check_choice
 
 LINE_LIMIT = 100
 BAND_LIMIT = 12

@@ -11,9 +11,10 @@ import torch
 from torch import Tensor
 
 from torchtd import envs, features, policies, rules, schedules
+from torchtd.config.component import Component, given_fields
+from torchtd.config.sweep import Sweep, changed, plain
 from torchtd.errors import SettingError, warn
 from torchtd.results.starting import Start
-from torchtd.settings import Component, Sweep, changed, given_fields, plain
 
 BUILT_IN: dict[str, type] = {
     name: kind

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from torchtd.config.checks import check_choice
 from torchtd.errors import SettingError
-from torchtd.settings import check_choice
 
 if TYPE_CHECKING:
     import pandas

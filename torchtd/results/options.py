@@ -6,14 +6,15 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from torchtd.config.checks import check_choice, check_count
+from torchtd.config.grid import Grid, Places
+from torchtd.config.sweep import Sweep, is_number
 from torchtd.engines import ENGINES
 from torchtd.envs.base import MAX_STEPS
 from torchtd.errors import SettingError
 from torchtd.job import MAX_BINS
 from torchtd.ops.device import check_dtype
 from torchtd.results.starting import Start
-from torchtd.settings import Sweep, check_choice, check_count, is_number
-from torchtd.sweep import Grid, Places
 
 if TYPE_CHECKING:
     from torchtd.results.result import Result

@@ -4,10 +4,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from torchtd.config.grid import Grid, repeated
 from torchtd.features.base import DenseFeatures, Features, encode, vectors_of
 from torchtd.job import Settings
 from torchtd.ops.primitives import ordered_sum
-from torchtd.sweep import Grid, repeated
 
 AT_ONCE = 2**22  # weights or inputs that are gathered in one go
 

@@ -10,15 +10,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchtd.axes import swept_axes
+from torchtd.config.axes import swept_axes
+from torchtd.config.checks import check_count, check_kind
+from torchtd.config.grid import Grid
 from torchtd.errors import SettingError
 from torchtd.job import Settings
 from torchtd.policies import EpsilonGreedy, Fixed
 from torchtd.results import exporting
 from torchtd.results.options import MAX_ENVS, Options
 from torchtd.results.variant import Variant
-from torchtd.settings import check_count, check_kind
-from torchtd.sweep import Grid
 
 if TYPE_CHECKING:
     import pandas

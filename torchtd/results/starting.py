@@ -8,10 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from torchtd.config.component import Component
+from torchtd.config.grid import Axis, Grid, Places
 from torchtd.errors import SettingError
 from torchtd.results.variant import Variant
-from torchtd.settings import Component
-from torchtd.sweep import Axis, Grid, Places
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)

@@ -15,6 +15,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 
+from torchtd.config.grid import Axis, Grid
 from torchtd.errors import NotSaved, SettingError
 from torchtd.folders import PLAN, UNFINISHED, claimed, flush, folder_path
 from torchtd.job import Settings
@@ -22,7 +23,6 @@ from torchtd.results.describing import Describer, Rebuilder, is_built_in, labels
 from torchtd.results.options import Options
 from torchtd.results.result import Result, check_result
 from torchtd.results.variant import Arrays, Variant, under
-from torchtd.sweep import Axis, Grid
 
 FORMAT = 1
 RUN, CURVES, SUMMARY, TENSORS, STATE = "run.json", "curves.nc", "summary.nc", "weights.safetensors", "state.safetensors"

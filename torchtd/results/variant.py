@@ -8,13 +8,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from torchtd.config.grid import Grid
 from torchtd.envs import Racetrack
 from torchtd.envs.base import Environment, time_limit
 from torchtd.errors import SettingError
 from torchtd.features import Features, Table
 from torchtd.job import Settings
 from torchtd.results.predicting import predict, values_at
-from torchtd.sweep import Grid
 
 GREEDY_HORIZON = 1_000  # steps, where the task has no time limit
 

@@ -5,11 +5,13 @@ from typing import TYPE_CHECKING, Any, ClassVar, Protocol
 
 from torch import Tensor
 
+from torchtd.config.checks import check_count
+from torchtd.config.component import Component, setting
+from torchtd.config.sweep import Setting, Varying, values_of
 from torchtd.errors import SettingError
 from torchtd.memory import Memory
 from torchtd.ops.noise import Noise
 from torchtd.policies import Policy
-from torchtd.settings import Component, Setting, Varying, check_count, setting, values_of
 from torchtd.weights import Weights
 
 

@@ -3,12 +3,13 @@
 import dataclasses
 from typing import Any
 
+from torchtd.config.component import setting
+from torchtd.config.sweep import Setting
 from torchtd.memory import Memory
 from torchtd.rules.base import Transition
 from torchtd.rules.q_learning import QLearning
 from torchtd.rules.sarsa import Sarsa
 from torchtd.rules.trace_rule import TraceRule
-from torchtd.settings import Setting, setting
 from torchtd.traces import Trace
 from torchtd.weights import Weights
 

@@ -4,11 +4,12 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
+from torchtd.config.component import setting
+from torchtd.config.sweep import Setting
 from torchtd.errors import SettingError
 from torchtd.memory import Memory, Repeat
 from torchtd.ops.noise import Noise
 from torchtd.rules.base import Rule, Transition, largest_count
-from torchtd.settings import Setting, setting
 from torchtd.weights import Weights
 
 MAX_PLANNING = 1_000_000

@@ -6,12 +6,13 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
+from torchtd.config.component import choice
+from torchtd.config.sweep import values_of
 from torchtd.ops.primitives import ordered_sum
 from torchtd.policies import EpsilonGreedy, Policy
 from torchtd.rules.base import Transition
 from torchtd.rules.targets import Targeted, target_field
 from torchtd.rules.trace_rule import HELP, TraceRule
-from torchtd.settings import choice, values_of
 from torchtd.traces import KINDS, Trace
 from torchtd.weights import Weights
 

@@ -5,10 +5,11 @@ from typing import Any
 
 from torch import Tensor
 
+from torchtd.config.component import setting
+from torchtd.config.sweep import Setting
 from torchtd.memory import Memory
 from torchtd.rules.base import Transition
 from torchtd.rules.targets import Targeted
-from torchtd.settings import Setting, setting
 from torchtd.weights import Weights
 
 

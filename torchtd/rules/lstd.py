@@ -4,11 +4,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torchtd.config.component import setting
+from torchtd.config.sweep import Setting, Varying
 from torchtd.errors import SettingError
 from torchtd.memory import Memory
 from torchtd.rules.base import Rule, Transition
 from torchtd.rules.trace_rule import lam_field
-from torchtd.settings import Setting, Varying, setting
 from torchtd.traces import Trace
 from torchtd.weights import Totals, Weights
 

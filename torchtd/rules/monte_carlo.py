@@ -4,11 +4,12 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
+from torchtd.config.component import choice, setting
+from torchtd.config.sweep import Setting
 from torchtd.errors import SettingError
 from torchtd.memory import Memory
 from torchtd.rules.base import Rule, Transition
 from torchtd.rules.monte_carlo_sums import TableSums
-from torchtd.settings import Setting, choice, setting
 from torchtd.weights import Weights
 
 

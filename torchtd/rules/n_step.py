@@ -6,11 +6,12 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
+from torchtd.config.component import setting
+from torchtd.config.sweep import Setting
 from torchtd.history import History
 from torchtd.memory import Memory, Repeat
 from torchtd.ops.state import Variable
 from torchtd.rules.base import Rule, Transition, largest_count
-from torchtd.settings import Setting, setting
 from torchtd.weights import SparseWeights, Weights, zeroed
 
 MAX_N = 1_000_000

@@ -6,10 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torchtd.config.component import choice, setting
+from torchtd.config.sweep import Setting, values_of
 from torchtd.errors import SettingError
 from torchtd.memory import Memory
 from torchtd.rules.base import Rule, Transition
-from torchtd.settings import Setting, choice, setting, values_of
 from torchtd.traces import KINDS, Trace
 from torchtd.weights import Weights
 

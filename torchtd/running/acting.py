@@ -7,6 +7,9 @@ from typing import NamedTuple
 import numpy as np
 from torch import Tensor
 
+from torchtd.config.checks import check_kind
+from torchtd.config.component import replace_settings
+from torchtd.config.sweep import values_of
 from torchtd.envs import Batch
 from torchtd.envs.base import Environment
 from torchtd.errors import SettingError
@@ -19,7 +22,6 @@ from torchtd.ops.state import State
 from torchtd.policies import EpsilonGreedy, Fixed, Policy, check_fixed, within_available
 from torchtd.rules import Rule
 from torchtd.rules.targets import check_target
-from torchtd.settings import check_kind, replace_settings, values_of
 
 
 class Parts(NamedTuple):

@@ -8,10 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from torchtd.config.grid import Grid
 from torchtd.job import Job, Settings
 from torchtd.results.result import Result
 from torchtd.results.variant import Arrays, Variant, under
-from torchtd.sweep import Grid
 
 CPU = torch.device("cpu")
 OWN = ("weights", "extra/", "state/")  # these have the shape of their variant; the rest span the whole grid

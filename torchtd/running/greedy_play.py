@@ -5,6 +5,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
+from torchtd.config.sweep import changed
 from torchtd.memory import Memory
 from torchtd.ops.device import plain_tensors
 from torchtd.ops.state import Variable
@@ -13,7 +14,6 @@ from torchtd.results.options import Options, Oversight
 from torchtd.results.variant import GREEDY_HORIZON, Variant
 from torchtd.rules import Rule, Transition
 from torchtd.running.planning import Plan
-from torchtd.settings import changed
 from torchtd.weights import Weights
 
 

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from torchtd.config.grid import RESERVED, Grid
 from torchtd.entries import DENSE_LIMIT
 from torchtd.errors import NeverTerminates, SettingError, warn
 from torchtd.features import Table
@@ -16,7 +17,6 @@ from torchtd.recording import EPISODE_METRICS, mean_square
 from torchtd.results.predicting import predict
 from torchtd.rules import Rule
 from torchtd.running.runner import Probe
-from torchtd.sweep import RESERVED, Grid
 
 WEIGHTED = ("ve", "pbe")
 ERRORS = ("rms", *WEIGHTED)

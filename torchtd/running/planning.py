@@ -7,6 +7,10 @@ from typing import Any
 
 import torch
 
+from torchtd.config.checks import check_kind
+from torchtd.config.component import FieldPath, is_deferred, narrowed, sweeps_in
+from torchtd.config.grid import Grid
+from torchtd.config.sweep import Sweep, changed, same, values_of
 from torchtd.envs.base import check_env, time_limit
 from torchtd.errors import SettingError
 from torchtd.job import Job, Settings
@@ -19,8 +23,6 @@ from torchtd.running.acting import Acting, fit_together
 from torchtd.running.gathering import CPU, Part
 from torchtd.running.metrics import parse_record
 from torchtd.running.trainer import SUMMARY_BYTES, Trainer
-from torchtd.settings import Path, Sweep, changed, check_kind, is_deferred, narrowed, same, sweeps_in, values_of
-from torchtd.sweep import Grid
 
 SLICE_BYTES = 2**28  # on the CPU, where a larger batch is no faster
 USABLE = 0.7  # of the free memory, which leaves room for traces to grow
@@ -138,7 +140,7 @@ class Plan:
         return free - needed
 
 
-def _at(value: Any, path: Path) -> Any:
+def _at(value: Any, path: FieldPath) -> Any:
     return _at(getattr(value, str(path[0]), None), path[1:]) if path else value
 
 

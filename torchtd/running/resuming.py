@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from torchtd.config.sweep import changed
 from torchtd.errors import SettingError, warn
 from torchtd.folders import held
 from torchtd.ops.device import plain_tensors
@@ -20,7 +21,6 @@ from torchtd.running.checkpoints import pending_plan
 from torchtd.running.executing import execute
 from torchtd.running.extending import Earlier
 from torchtd.running.planning import Plan
-from torchtd.settings import changed
 
 OWN = ("env", "rule", "policy", "features", "record")
 

@@ -7,6 +7,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from torchtd.config.grid import Grid, seed_axis
+from torchtd.config.sweep import Setting, Sweep
 from torchtd.envs.base import Environment
 from torchtd.features import Features
 from torchtd.folders import claimed
@@ -19,8 +21,6 @@ from torchtd.results.starting import Start
 from torchtd.rules import Rule
 from torchtd.running.executing import execute
 from torchtd.running.planning import Plan
-from torchtd.settings import Setting, Sweep
-from torchtd.sweep import Grid, seed_axis
 
 
 @plain_tensors

@@ -6,6 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torchtd.config.checks import check_count, check_seed
+from torchtd.config.component import require_single
+from torchtd.config.grid import repeated
 from torchtd.envs import base
 from torchtd.envs.base import Environment, EnvState, map_state, move, observe, select_state, start
 from torchtd.errors import CannotFuse
@@ -13,8 +16,6 @@ from torchtd.logs.rollouts import CPU, rollout
 from torchtd.ops.device import plain_tensors
 from torchtd.ops.noise import Noise
 from torchtd.policies import Uniform
-from torchtd.settings import check_count, require_single
-from torchtd.sweep import check_seed, repeated
 from torchtd.testing.contract import BrokenContract, checking
 from torchtd.testing.models import Sample, check_model
 

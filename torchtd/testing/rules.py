@@ -8,6 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from torchtd.config.checks import check_kind
+from torchtd.config.component import require_single
+from torchtd.config.sweep import changed
 from torchtd.envs import Environment, FiniteMDP
 from torchtd.errors import CannotFuse, OutOfRange
 from torchtd.features import Features
@@ -17,7 +20,6 @@ from torchtd.policies import Policy, Uniform
 from torchtd.results.result import Result
 from torchtd.rules import Rule, Transition
 from torchtd.running.training import train
-from torchtd.settings import changed, check_kind, require_single
 from torchtd.testing.contract import BrokenContract, checking
 
 SEEDS, STEPS, EPISODES, TIME_LIMIT = 12, 16, 3, 5

@@ -8,6 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from torchtd.config.checks import check_choice, check_count
+from torchtd.config.component import choice, derived, given_fields, is_deferred, require_single, setting
+from torchtd.config.sweep import Setting, is_number, values_of
 from torchtd.envs.base import Environment
 from torchtd.envs.finite import FiniteMDP
 from torchtd.envs.racetrack import reading
@@ -18,19 +21,6 @@ from torchtd.envs.racetrack.sources import TRACKS, captured, name_of
 from torchtd.envs.racetrack.tables import EVENT_BITS, MAX_STATES_IN_ALL, Tables, explore
 from torchtd.errors import SettingError
 from torchtd.ops.noise import Noise
-from torchtd.settings import (
-    Setting,
-    check_choice,
-    check_count,
-    choice,
-    derived,
-    given_fields,
-    is_deferred,
-    is_number,
-    require_single,
-    setting,
-    values_of,
-)
 
 NOTEBOOK_GAMMA = 0.99
 RANDOM_SIZE, SMALLEST = (16, 16), 6

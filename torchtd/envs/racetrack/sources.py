@@ -5,10 +5,10 @@ import re
 from pathlib import Path
 from typing import Any
 
+from torchtd.config.sweep import Sweep
 from torchtd.envs.racetrack.maps import DRAWINGS
 from torchtd.envs.racetrack.reading import MAX_BYTES, MAX_SIDE, check_size
 from torchtd.errors import SettingError
-from torchtd.settings import Sweep
 
 TRACKS = ("notebook", *DRAWINGS, "random")
 

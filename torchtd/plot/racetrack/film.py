@@ -11,6 +11,7 @@ from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
 from PIL import Image
 
+from torchtd.config.checks import check_count, check_kind
 from torchtd.envs import Racetrack
 from torchtd.errors import SettingError
 from torchtd.plot.racetrack.cars import Cars
@@ -18,7 +19,6 @@ from torchtd.plot.racetrack.lines import CAR
 from torchtd.plot.racetrack.maps import by_state, draw_map, map_size
 from torchtd.policies import greedy
 from torchtd.results.result import Result
-from torchtd.settings import check_count, check_kind
 
 FRAMES_A_MOVE, FRAME_MS, DPI = 3, 40, 80
 MOST_CARS, MOST_MOVES = 10_000, 1_000

@@ -8,6 +8,7 @@ from matplotlib.axes import Axes
 from matplotlib.collections import LineCollection
 from matplotlib.figure import Figure
 
+from torchtd.config.checks import check_kind, check_seed
 from torchtd.envs import Racetrack
 from torchtd.envs.racetrack.driving import MOVED
 from torchtd.errors import SettingError
@@ -17,8 +18,6 @@ from torchtd.plot.racetrack.maps import draw_map, map_size
 from torchtd.plot.style import new_figure
 from torchtd.policies import Policy, table_by_state
 from torchtd.results.variant import GREEDY_HORIZON
-from torchtd.settings import check_kind
-from torchtd.sweep import check_seed
 
 CAR = "#d55e00"
 MOST_EPISODES, PAGE_WIDTH = 64, 13  # inches

@@ -10,12 +10,13 @@ from matplotlib.colors import ListedColormap
 from matplotlib.patches import Patch
 from matplotlib.ticker import MaxNLocator
 
+from torchtd.config.checks import check_kind
+from torchtd.config.component import require_single
 from torchtd.envs import Racetrack
 from torchtd.envs.racetrack import ACCELERATIONS
 from torchtd.errors import SettingError
 from torchtd.plot.style import axes_or_new, legend
 from torchtd.policies import Policy, table_by_state
-from torchtd.settings import check_kind, require_single
 
 CELLS = {"wall": "#3b4252", "road": "#f2f2f2", "start": "#56b4e9", "finish": "#009e73"}
 # In the order of ACCELERATIONS: reds slow the car's climb and blues speed it up; darker is further right.

@@ -7,8 +7,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from torchtd.config.component import Component, FieldPath, call_text, given_fields, sweeps_in, text_of
+from torchtd.config.sweep import Sweep, is_number, same
 from torchtd.errors import SettingError
-from torchtd.settings import Component, Path, Sweep, call_text, given_fields, is_number, same, sweeps_in, text_of
 
 RESERVED = {"seed", "dataset", "step", "episode", "state", "action"}
 COLUMNS = {
@@ -32,7 +33,7 @@ COLUMNS = {
 class Axis(NamedTuple):
     name: str
     values: Sequence[Any]  # its labels
-    path: Path = ()  # of the swept setting, if it is just one
+    path: FieldPath = ()  # of the swept setting, if it is just one
     splits: bool = False  # whether each value needs a batch of its own
     members: tuple["Axis", ...] = ()  # the sweeps that move along it together
 
@@ -61,8 +62,8 @@ class Axis(NamedTuple):
 
 def swept_axes(settings: Component) -> list[Axis]:
     """One axis for each swept field. Swept components that each sweep the same field share its axis."""
-    sweeps: dict[Path, Sweep] = {}
-    splitting: set[Path] = set()
+    sweeps: dict[FieldPath, Sweep] = {}
+    splitting: set[FieldPath] = set()
     for path, sweep, splits in sweeps_in(settings):
         if sweeps.setdefault(path, sweep) != sweep:
             raise SettingError(
@@ -92,7 +93,7 @@ def _joined(name: str, members: list[Axis]) -> Axis:
     return Axis(name, leader.values if leader else range(len(members[0].values)), members=tuple(members))
 
 
-def _names(paths: list[Path]) -> list[str]:
+def _names(paths: list[FieldPath]) -> list[str]:
     """Name an axis after its field, and also after its argument where that alone would be ambiguous."""
     short = ["_".join(map(str, path[1:] or path)) for path in paths]
     taken = Counter([*short, *RESERVED, *COLUMNS])

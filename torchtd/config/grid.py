@@ -10,21 +10,19 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchtd.axes import RESERVED as RESERVED
-from torchtd.axes import Axis as Axis
-from torchtd.axes import swept_axes
+from torchtd.config.axes import RESERVED as RESERVED
+from torchtd.config.axes import Axis as Axis
+from torchtd.config.axes import swept_axes
+from torchtd.config.checks import check_count, check_seed
+from torchtd.config.component import Component, FieldPath, narrowed, replace_settings
+from torchtd.config.sweep import Setting, Sweep, changed, plain
 from torchtd.errors import SettingError
 from torchtd.ops.state import State
-from torchtd.settings import Component, Path, Setting, Sweep, changed, check_count, narrowed, plain, replace_settings
 
 C = TypeVar("C", bound=Component)
 Places = Mapping[int, int | Sequence[int]]  # by the number of an axis: one place along it, or several
 
 MAX_SEEDS = 2**40
-
-
-def check_seed(name: str, seed: Any) -> int:
-    return check_count(name, seed, 2**63 - 1, low=0)
 
 
 def seed_axis(seeds: Any) -> Axis:
@@ -78,7 +76,7 @@ class Grid:
     def bind(self, settings: C, learners: np.ndarray, state: State) -> C:
         """Turn every setting into a tensor of `state`, swept or not, so that one kernel serves all their values."""
 
-        def column(path: Path, value: Setting, real: bool) -> Tensor:
+        def column(path: FieldPath, value: Setting, real: bool) -> Tensor:
             if isinstance(value, Sweep):
                 value = np.asarray(value.values)[self.places(self._sweeps[path][0], learners)].repeat(state.envs)
             return state.setting(str(path[-1]), value, state.dtype if real else torch.int64)
@@ -93,7 +91,7 @@ class Grid:
         """The settings with the sweeps of these axes cut down to these places."""
         return narrowed(settings, {path: places[axis] for path, (axis, _) in self._sweeps.items() if axis in places})
 
-    def groups(self, learners: np.ndarray, *prefixes: Path) -> Iterator[np.ndarray]:
+    def groups(self, learners: np.ndarray, *prefixes: FieldPath) -> Iterator[np.ndarray]:
         """Split `learners` into those that agree on every setting under `prefixes`; yield their positions."""
         return self._agreeing(learners, [path for path in self._sweeps if any(path[: len(p)] == p for p in prefixes)])
 
@@ -156,7 +154,7 @@ class Grid:
     def _in_whole(self, learners: Any) -> Any:
         return learners if self._numbers is None else self._numbers[learners]
 
-    def _agreeing(self, learners: np.ndarray, paths: Sequence[Path]) -> Iterator[np.ndarray]:
+    def _agreeing(self, learners: np.ndarray, paths: Sequence[FieldPath]) -> Iterator[np.ndarray]:
         key = np.zeros(len(learners), np.int64)
         for number, axis in enumerate(self.axes):
             if labels := [sweep.values for sweep in axis.sweeps if sweep.path in paths]:
@@ -179,7 +177,7 @@ def on_device(value: Any, dtype: torch.dtype, device: torch.device) -> Any:
 def repeated(component: C, count: int, dtype: torch.dtype, device: torch.device) -> C:
     """Give a component without sweeps the form that it has in a step of `count` environments."""
 
-    def column(path: Path, value: Setting, real: bool) -> Tensor:
+    def column(path: FieldPath, value: Setting, real: bool) -> Tensor:
         return torch.full((count,), float(value), dtype=dtype, device=device)
 
     return replace_settings(on_device(component, dtype, device), column)

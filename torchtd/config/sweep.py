@@ -1,0 +1,88 @@
+"""What a setting may hold besides one number: a sweep over several, or a value that varies during a run."""
+
+import copy
+from collections.abc import Iterable, Mapping, Sequence
+from numbers import Real
+from typing import Any, TypeVar
+
+from torchtd.errors import SettingError
+
+# A number, a Sweep or a Schedule as the user passes it; a tensor with one entry an environment inside a step.
+Setting = Any
+T = TypeVar("T")
+
+
+class Sweep:
+    """The values of one setting to try. Every sweep in a call becomes an axis of the result.
+
+    The values may be numbers, words or whole components. The keys of a dict label them. Sweeps that name the same
+    axis with `along` move together, and are not crossed.
+    """
+
+    def __init__(self, values: Iterable[Any] | Mapping[Any, Any], along: str | None = None) -> None:
+        self.labels = tuple(map(plain, values)) if isinstance(values, Mapping) else None
+        values = values.values() if isinstance(values, Mapping) else values
+        values = values.tolist() if hasattr(values, "tolist") else values
+        if isinstance(values, str) or not isinstance(values, Iterable):
+            raise SettingError(f"Sweep takes a list or a dict of values, got {values!r}")
+        if along is not None and not (isinstance(along, str) and along.isidentifier()):
+            raise SettingError(f"along must be a name for the axis, such as 'trial'; got {along!r}")
+        self.values, self.along = tuple(map(plain, values)), along
+        self.numeric = all(map(is_number, self.values))
+        if not self.numeric and any(isinstance(value, Sweep) for value in self.values):
+            raise SettingError("a Sweep cannot be one of a Sweep's values: join their lists")
+
+    def __repr__(self) -> str:
+        shown = [repr(value) for value in self.values]
+        shown = [f"{label!r}: {text}" for label, text in zip(self.labels, shown, strict=True)] if self.labels else shown
+        listed = ", ".join(shown if len(shown) <= 8 else [*shown[:3], "...", shown[-1]])
+        along = f", along={self.along!r}" if self.along else ""
+        return f"Sweep({{{listed}}}{along})" if self.labels else f"Sweep([{listed}]{along})"
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, Sweep):
+            return False
+        return same((self.values, self.labels, self.along), (other.values, other.labels, other.along))
+
+    def __hash__(self) -> int:
+        return hash(self.values)
+
+    def subset(self, places: Sequence[int]) -> "Sweep":
+        values, labels = (listed and tuple(listed[place] for place in places) for listed in (self.values, self.labels))
+        return changed(Sweep(values or (), self.along), {"labels": labels})
+
+
+def plain(value: Any) -> Any:
+    """The Python number or string in a scalar of NumPy, torch or xarray."""
+    return value.item() if getattr(value, "ndim", None) == 0 else value
+
+
+def same(one: Any, other: Any) -> bool:
+    try:
+        return one is other or bool(one == other)
+    except (ValueError, RuntimeError):  # they hold different arrays
+        return False
+
+
+class Varying:
+    """A setting that changes during a run."""
+
+    def extremes(self) -> Sequence[Setting]:
+        """The settings between which it stays."""
+        raise NotImplementedError
+
+
+def is_number(value: object) -> bool:
+    return type(value) in (int, float) or (isinstance(value, Real) and not isinstance(value, bool))
+
+
+def values_of(value: Setting) -> tuple[Any, ...]:
+    """Every value that a setting takes across a sweep."""
+    return value.values if isinstance(value, Sweep) else (value,)
+
+
+def changed(component: T, attributes: dict[str, Any]) -> T:
+    """Copy a frozen component with new attributes, unchecked, so that they may be tensors."""
+    duplicate = copy.copy(component)
+    vars(duplicate).update(attributes)
+    return duplicate
