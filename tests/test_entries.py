@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import torchtd as td
-from torchtd import entries
+from torchtd.memory import entries
 
 CLIFF, CAR = td.envs.CliffWalking(), td.envs.MountainCar()
 LAMS = td.Sweep([0.0, 0.9])

@@ -35,7 +35,8 @@ from .features import Tiles as Tiles
 from .logs.episodes import Episodes as Episodes
 from .logs.fitting import fit as fit
 from .logs.rollouts import rollout as rollout
-from .memory import Memory as Memory
+from .memory.memory import Memory as Memory
+from .memory.weights import Weights as Weights
 from .ops.noise import Noise as Noise
 from .policies import EpsilonGreedy as EpsilonGreedy
 from .policies import Fixed as Fixed
@@ -74,4 +75,3 @@ from .schedules import InverseDecay as InverseDecay
 from .schedules import LinearDecay as LinearDecay
 from .schedules import Schedule as Schedule
 from .schedules import VisitDecay as VisitDecay
-from .weights import Weights as Weights

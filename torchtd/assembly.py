@@ -10,13 +10,13 @@ from torchtd.budget import Clock, EpisodeBudget, StepBudget
 from torchtd.config.sweep import Sweep, changed
 from torchtd.errors import SettingError
 from torchtd.features import Network, Table
-from torchtd.memory import Memory
+from torchtd.memory.memory import Memory, new_weights
+from torchtd.memory.weights import Layout
 from torchtd.ops.noise import Noise, stream_keys
 from torchtd.ops.state import State
 from torchtd.recording import Recorder
 from torchtd.schedules import VisitDecay
 from torchtd.step import Learners
-from torchtd.weights import Layout, new_weights
 
 if TYPE_CHECKING:
     from torchtd.job import Job

@@ -7,9 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from torchtd.memory.weights import Weights
 from torchtd.ops.primitives import ordered_sum, when
 from torchtd.ops.state import State, Variable
-from torchtd.weights import Weights
 
 MEANS = ("return", "length")  # over a bin's episodes, so NaN where it has none
 EPISODE_METRICS = (*MEANS, "episodes")

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from torchtd.budget import Clock, StepBudget
 from torchtd.experience import Experience
-from torchtd.memory import Memory
+from torchtd.memory.memory import Memory
 from torchtd.ops.noise import Noise
 from torchtd.ops.primitives import when
 from torchtd.ops.state import State

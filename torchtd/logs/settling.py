@@ -22,13 +22,13 @@ from torchtd.exact.linear import bellman_solver
 from torchtd.features import Table
 from torchtd.job import Job
 from torchtd.logs.logged import Logged
-from torchtd.memory import Memory
+from torchtd.memory.memory import Memory
+from torchtd.memory.weights import Weights
 from torchtd.policies import EpsilonGreedy, Policy, Softmax
 from torchtd.results.result import Result, logged_actions
 from torchtd.rules import EmphaticTD, ExpectedSarsa, MonteCarlo, OffPolicyTD, Rule, TreeBackup
 from torchtd.rules.targets import chances_among
 from torchtd.running.runner import engine_for, run
-from torchtd.weights import Weights
 
 HISTORY = 20  # passes that the acceleration remembers
 PLAIN_PASSES = 300  # before any acceleration, where the answer depends on the way to it

@@ -9,10 +9,10 @@ from torchtd.config.checks import check_count
 from torchtd.config.component import Component, setting
 from torchtd.config.sweep import Setting, Varying, values_of
 from torchtd.errors import SettingError
-from torchtd.memory import Memory
+from torchtd.memory.memory import Memory
+from torchtd.memory.weights import Weights
 from torchtd.ops.noise import Noise
 from torchtd.policies import Policy
-from torchtd.weights import Weights
 
 
 @dataclasses.dataclass(frozen=True)

@@ -5,13 +5,13 @@ from typing import Any
 
 from torchtd.config.component import setting
 from torchtd.config.sweep import Setting
-from torchtd.memory import Memory
+from torchtd.memory.memory import Memory
+from torchtd.memory.traces import Trace
+from torchtd.memory.weights import Weights
 from torchtd.rules.base import Transition
 from torchtd.rules.q_learning import QLearning
 from torchtd.rules.sarsa import Sarsa
 from torchtd.rules.trace_rule import TraceRule
-from torchtd.traces import Trace
-from torchtd.weights import Weights
 
 
 @dataclasses.dataclass(frozen=True)

@@ -4,10 +4,10 @@ from typing import Any, ClassVar, NamedTuple
 import torch
 from torch import Tensor
 
-from torchtd.memory import Memory
+from torchtd.memory.memory import Memory
+from torchtd.memory.weights import Weights
 from torchtd.policies import draw, greedy
 from torchtd.rules.base import Rule, Transition
-from torchtd.weights import Weights
 
 
 class _Mean(NamedTuple):

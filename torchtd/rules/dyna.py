@@ -7,10 +7,10 @@ from torch import Tensor
 from torchtd.config.component import setting
 from torchtd.config.sweep import Setting
 from torchtd.errors import SettingError
-from torchtd.memory import Memory, Repeat
+from torchtd.memory.memory import Memory, Repeat
+from torchtd.memory.weights import Weights
 from torchtd.ops.noise import Noise
 from torchtd.rules.base import Rule, Transition, largest_count
-from torchtd.weights import Weights
 
 MAX_PLANNING = 1_000_000
 UNTRIED, ENDED, FIRST_STATE = range(3)

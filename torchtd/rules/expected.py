@@ -8,13 +8,13 @@ from torch import Tensor
 
 from torchtd.config.component import choice
 from torchtd.config.sweep import values_of
+from torchtd.memory.traces import KINDS, Trace
+from torchtd.memory.weights import Weights
 from torchtd.ops.primitives import ordered_sum
 from torchtd.policies import EpsilonGreedy, Policy
 from torchtd.rules.base import Transition
 from torchtd.rules.targets import Targeted, target_field
 from torchtd.rules.trace_rule import HELP, TraceRule
-from torchtd.traces import KINDS, Trace
-from torchtd.weights import Weights
 
 
 @dataclasses.dataclass(frozen=True)

@@ -7,10 +7,10 @@ from torch import Tensor
 
 from torchtd.config.component import setting
 from torchtd.config.sweep import Setting
-from torchtd.memory import Memory
+from torchtd.memory.memory import Memory
+from torchtd.memory.weights import Weights
 from torchtd.rules.base import Transition
 from torchtd.rules.targets import Targeted
-from torchtd.weights import Weights
 
 
 @dataclasses.dataclass(frozen=True)

@@ -5,13 +5,13 @@ import torch
 from torch import Tensor
 
 from torchtd.config.sweep import Setting
-from torchtd.history import History
-from torchtd.memory import Memory, Repeat
+from torchtd.memory.history import History
+from torchtd.memory.memory import Memory, Repeat
+from torchtd.memory.weights import Weights
 from torchtd.ops.portable_math import log2
 from torchtd.ops.state import Variable
 from torchtd.rules.base import Rule, Transition
 from torchtd.rules.trace_rule import lam_field
-from torchtd.weights import Weights
 
 
 @dataclasses.dataclass(frozen=True)

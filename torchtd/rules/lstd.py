@@ -7,11 +7,11 @@ from torch import Tensor
 from torchtd.config.component import setting
 from torchtd.config.sweep import Setting, Varying
 from torchtd.errors import SettingError
-from torchtd.memory import Memory
+from torchtd.memory.memory import Memory
+from torchtd.memory.traces import Trace
+from torchtd.memory.weights import Totals, Weights
 from torchtd.rules.base import Rule, Transition
 from torchtd.rules.trace_rule import lam_field
-from torchtd.traces import Trace
-from torchtd.weights import Totals, Weights
 
 MAX_FEATURES = 10_000
 SOLVED_AT_ONCE = 2**22  # elements of the matrices

@@ -7,10 +7,10 @@ from torch import Tensor
 from torchtd.config.component import choice, setting
 from torchtd.config.sweep import Setting
 from torchtd.errors import SettingError
-from torchtd.memory import Memory
+from torchtd.memory.memory import Memory
+from torchtd.memory.weights import Weights
 from torchtd.rules.base import Rule, Transition
 from torchtd.rules.monte_carlo_sums import TableSums
-from torchtd.weights import Weights
 
 
 class _Replayed:

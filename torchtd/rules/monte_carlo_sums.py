@@ -5,10 +5,10 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from torchtd.memory import Memory
+from torchtd.memory.memory import Memory
+from torchtd.memory.sparse import SparseWeights, zeroed
 from torchtd.ops.primitives import when
 from torchtd.rules.base import Transition
-from torchtd.weights import SparseWeights, zeroed
 
 
 class TableSums:

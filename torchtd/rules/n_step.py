@@ -8,11 +8,12 @@ from torch import Tensor
 
 from torchtd.config.component import setting
 from torchtd.config.sweep import Setting
-from torchtd.history import History
-from torchtd.memory import Memory, Repeat
+from torchtd.memory.history import History
+from torchtd.memory.memory import Memory, Repeat
+from torchtd.memory.sparse import SparseWeights, zeroed
+from torchtd.memory.weights import Weights
 from torchtd.ops.state import Variable
 from torchtd.rules.base import Rule, Transition, largest_count
-from torchtd.weights import SparseWeights, Weights, zeroed
 
 MAX_N = 1_000_000
 

@@ -5,13 +5,13 @@ from typing import Any
 
 import torch
 
-from torchtd.memory import Memory
+from torchtd.memory.memory import Memory
+from torchtd.memory.traces import Trace
+from torchtd.memory.weights import Weights
 from torchtd.ops.state import Variable
 from torchtd.rules.base import Transition
 from torchtd.rules.targets import Targeted
 from torchtd.rules.td import TD
-from torchtd.traces import Trace
-from torchtd.weights import Weights
 
 
 @dataclasses.dataclass(frozen=True)

@@ -3,10 +3,10 @@ from typing import ClassVar
 
 from torch import Tensor
 
+from torchtd.memory.traces import Trace
+from torchtd.memory.weights import Weights
 from torchtd.rules.base import Transition
 from torchtd.rules.trace_rule import TraceRule
-from torchtd.traces import Trace
-from torchtd.weights import Weights
 
 
 @dataclasses.dataclass(frozen=True)

@@ -3,9 +3,9 @@ from typing import ClassVar
 
 from torch import Tensor
 
+from torchtd.memory.weights import Weights
 from torchtd.rules.base import Transition
 from torchtd.rules.trace_rule import TraceRule
-from torchtd.weights import Weights
 
 
 @dataclasses.dataclass(frozen=True)

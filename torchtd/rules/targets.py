@@ -9,10 +9,10 @@ from torch import Tensor
 
 from torchtd.envs import Environment
 from torchtd.errors import SettingError
+from torchtd.memory.weights import Weights
 from torchtd.ops.primitives import ordered_sum
 from torchtd.policies import Fixed, Policy, Uniform, as_policy, evenly, within_available
 from torchtd.rules.base import Rule, Transition
-from torchtd.weights import Weights
 
 
 def target_field(default: Policy | None, help: str) -> Any:

@@ -2,9 +2,9 @@ import dataclasses
 
 from torch import Tensor
 
+from torchtd.memory.weights import Weights
 from torchtd.rules.base import Transition
 from torchtd.rules.trace_rule import TraceRule
-from torchtd.weights import Weights
 
 
 @dataclasses.dataclass(frozen=True)

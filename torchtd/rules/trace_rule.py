@@ -9,10 +9,10 @@ from torch import Tensor
 from torchtd.config.component import choice, setting
 from torchtd.config.sweep import Setting, values_of
 from torchtd.errors import SettingError
-from torchtd.memory import Memory
+from torchtd.memory.memory import Memory
+from torchtd.memory.traces import KINDS, Trace
+from torchtd.memory.weights import Weights
 from torchtd.rules.base import Rule, Transition
-from torchtd.traces import KINDS, Trace
-from torchtd.weights import Weights
 
 HELP = "what a revisit does to the trace"
 

@@ -6,7 +6,8 @@ from typing import Any, ClassVar
 import numpy as np
 
 from torchtd.config.sweep import changed
-from torchtd.memory import Memory
+from torchtd.memory.memory import Memory
+from torchtd.memory.weights import Weights
 from torchtd.ops.device import plain_tensors
 from torchtd.ops.state import Variable
 from torchtd.policies import EpsilonGreedy
@@ -14,7 +15,6 @@ from torchtd.results.options import Options, Oversight
 from torchtd.results.variant import GREEDY_HORIZON, Variant
 from torchtd.rules import Rule, Transition
 from torchtd.running.planning import Plan
-from torchtd.weights import Weights
 
 
 @dataclasses.dataclass(frozen=True)

@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from torchtd.config.grid import RESERVED, Grid
-from torchtd.entries import DENSE_LIMIT
 from torchtd.errors import NeverTerminates, SettingError, warn
 from torchtd.features import Table
 from torchtd.job import DECIDING, Job
+from torchtd.memory.entries import DENSE_LIMIT
 from torchtd.recording import EPISODE_METRICS, mean_square
 from torchtd.results.predicting import predict
 from torchtd.rules import Rule

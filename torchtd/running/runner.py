@@ -9,13 +9,13 @@ from torch import Tensor
 from torchtd.engines import Engine, make_engine
 from torchtd.errors import SettingError
 from torchtd.job import Job
+from torchtd.memory.weights import Weights
 from torchtd.ops.state import Variable
 from torchtd.results.result import Result
 from torchtd.results.variant import Arrays
 from torchtd.running.gathering import Gathered, Part
 from torchtd.running.progress import progress_bar
 from torchtd.step import Learners
-from torchtd.weights import Weights
 
 # From the weights of some learners, [learner, feature(, action)], to a number or an array for each
 Probe = Callable[[Tensor], Tensor]

@@ -8,15 +8,17 @@ import torch
 from torch import Tensor
 
 from torchtd.config.checks import check_choice
-from torchtd.entries import Entries, new_entries
 from torchtd.errors import SettingError
 from torchtd.features import Features, Table
 from torchtd.features.base import encode
-from torchtd.history import Cells, History
+from torchtd.memory.dense import DenseTrace, DenseWeights
+from torchtd.memory.entries import Entries, new_entries
+from torchtd.memory.history import Cells, History
+from torchtd.memory.sparse import SparseTrace, SparseWeights
+from torchtd.memory.traces import KINDS, OneStepTrace, Trace
+from torchtd.memory.weights import Layout, Totals, Weights
 from torchtd.ops import primitives
 from torchtd.ops.state import Variable
-from torchtd.traces import KINDS, DenseTrace, OneStepTrace, SparseTrace, Trace
-from torchtd.weights import DenseWeights, SparseWeights, Totals, Weights, new_weights
 
 Repeat = Callable[[Tensor, Callable[[Tensor], None]], None]
 
@@ -123,3 +125,7 @@ class Memory:
     def _episodic(self, part: Any) -> Any:
         self.episodic.append(part)
         return part
+
+
+def new_weights(layout: Layout) -> Weights:
+    return (SparseWeights if layout.features.sparse else DenseWeights)(layout)

@@ -4,10 +4,11 @@ from collections.abc import Callable, Iterator, Sequence
 import torch
 from torch import Tensor
 
-from torchtd.entries import Entries, new_entries
 from torchtd.features.base import Table, encode
+from torchtd.memory.entries import Entries, new_entries
+from torchtd.memory.traces import Trace, _hit
+from torchtd.memory.weights import NOTHING, Layout, Totals, Weights
 from torchtd.ops.primitives import any_nonzero, ordered_sum
-from torchtd.weights.base import NOTHING, Layout, Totals, Weights
 
 
 class SparseWeights(Weights):
@@ -135,3 +136,76 @@ class SparseWeights(Weights):
 
 def zeroed(*columns: Tensor) -> Sequence[Tensor]:
     return [torch.zeros_like(column) for column in columns]
+
+
+class SparseTrace(Trace):
+    """Keeps z for each entry. Under update="episode" it also keeps the increment earned so far, as the weights do."""
+
+    def __init__(self, weights: SparseWeights, kind: str, active: int) -> None:
+        self._weights, self._kind = weights, kind
+        self._deferred = weights.update == "episode"
+        columns = 2 + weights.state.shared if self._deferred else 1
+        self._entries = new_entries(weights.state, weights.size, columns, active)
+        self._resolution = torch.finfo(weights.state.dtype).eps / 2
+
+    def mark(self, obs: Tensor, action: Tensor | None = None, by: Tensor | float = 1.0) -> None:
+        weights, amount = self._weights, self._weights.column(by)
+
+        def marked(z: Tensor, *rest: Tensor) -> list[Tensor]:
+            z = z + amount if self._kind == "accumulating" else amount.expand_as(z)
+            return [z, *rest[:1], *map(torch.ones_like, rest[1:])]
+
+        for other in range(weights.actions if self._kind == "clearing" and action is not None else 0):
+            for entry in weights.index(obs, torch.full_like(action, other)).unbind(1):  # type: ignore[arg-type]
+                self._entries.visit(entry, _without_z)
+        for entry in weights.visit(obs, action).unbind(1):
+            self._entries.visit(entry, marked)
+
+    def update(self, by: Tensor, decay: Tensor | float) -> None:
+        amount, factor = self._weights.column(by), self._weights.column(decay)
+
+        def decayed(z: Tensor) -> list[Tensor]:
+            return [self._scaled(z, factor)]
+
+        def earn(index: Tensor, live: Tensor, z: Tensor, pending: Tensor, *hit: Tensor) -> list[Tensor]:
+            return [*decayed(z), torch.where(z != 0, pending + amount * z, pending), *hit]
+
+        if self._deferred:
+            self._entries.each(earn)
+        else:
+            self._weights.add_each(self._entries, lambda _, z: (amount * z, _hit(z)), decayed)
+
+    def scale(self, factor: Tensor) -> None:
+        column = self._weights.column(factor)
+        self._entries.each(lambda index, live, z, *rest: [self._scaled(z, column), *rest], factor != 1)
+
+    def cut(self, where: Tensor) -> None:
+        if self._deferred:
+            self._entries.each(lambda index, live, *columns: _without_z(*columns), where)
+        else:
+            self._entries.clear(where)
+
+    def read(self, obs: Tensor, action: Tensor | None = None) -> Tensor:
+        entries = self._weights.index(obs, action).unbind(1)
+        return ordered_sum(torch.cat([self._entries.at(entry)[0] for entry in entries], 1))
+
+    def each(self, use: Callable[[Tensor, Tensor, Tensor], None]) -> None:
+        def used(index: Tensor, live: Tensor, *columns: Tensor) -> tuple[Tensor, ...]:
+            use(index, columns[0], live)
+            return columns
+
+        self._entries.each(used)
+
+    def end_episode(self, done: Tensor) -> None:
+        if self._deferred:
+            self._weights.add_each(self._entries, lambda _, z, pending, *hit: (pending, 1.0), zeroed, done)
+        else:
+            self._entries.clear(done)
+
+    def _scaled(self, z: Tensor, factor: Tensor) -> Tensor:
+        z = z * factor
+        return torch.where(z.abs() < self._resolution, 0, z)
+
+
+def _without_z(z: Tensor, *rest: Tensor) -> list[Tensor]:
+    return [torch.zeros_like(z), *rest]

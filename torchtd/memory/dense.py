@@ -1,9 +1,12 @@
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
 from torchtd.features.base import DenseFeatures, vectors_of
+from torchtd.memory.traces import Trace
+from torchtd.memory.weights import NOTHING, Layout, Weights
 from torchtd.ops.state import Variable
-from torchtd.weights.base import NOTHING, Layout, Weights
 
 
 class DenseWeights(Weights):
@@ -87,3 +90,39 @@ class DenseWeights(Weights):
     @staticmethod
     def _only(lanes: Tensor | None, increment: Tensor) -> Tensor:
         return increment if lanes is None else torch.where(lanes[:, None], increment, NOTHING)
+
+
+class DenseTrace(Trace):
+    """Keeps z for every weight."""
+
+    def __init__(self, weights: DenseWeights, kind: str) -> None:
+        self._weights, self._kind, self._z = weights, kind, weights.like_gradient()
+        info = torch.finfo(weights.state.dtype)
+        self._negligible = info.tiny / info.eps  # smaller numbers lead to subnormal ones, which are slow
+
+    def mark(self, obs: Tensor, action: Tensor | None = None, by: Tensor | float = 1.0) -> None:
+        weights, z = self._weights, self._z.get()
+        gradient = weights.gradient(obs, action)
+        if self._kind != "accumulating":
+            active = (gradient != 0).view(len(z), weights.count, -1)
+            replaced = active.any(2, keepdim=True).expand_as(active) if self._kind == "clearing" else active
+            z = torch.where(replaced.reshape(z.shape), 0, z)
+        self._z.set(z + weights.column(by) * gradient)
+
+    def update(self, by: Tensor, decay: Tensor | float) -> None:
+        self._weights.move(self._weights.column(by) * self._z.get())
+        self.scale(decay)
+
+    def scale(self, factor: Tensor | float) -> None:
+        z = self._z.get() * self._weights.column(factor)
+        self._z.set(torch.where(z.abs() < self._negligible, 0, z))
+
+    def cut(self, where: Tensor) -> None:
+        self._z.set(0, where)
+
+    def read(self, obs: Tensor, action: Tensor | None = None) -> Tensor:
+        return (self._z.get() * self._weights.gradient(obs, action)).sum(1)
+
+    def each(self, use: Callable[[Tensor, Tensor, Tensor], None]) -> None:
+        z = self._z.get()
+        use(self._weights.every, z, self._weights.state.masked(torch.ones_like(z[:, 0], dtype=torch.bool))[:, None])

@@ -1,0 +1,1 @@
+"""What a rule may keep: weights, traces and past steps."""
