@@ -234,7 +234,7 @@ def test_a_vector_env_is_seeded_and_takes_gymnasiums_wrappers():
 
 def test_without_gymnasium_the_error_says_what_to_install(monkeypatch):
     monkeypatch.setitem(sys.modules, "gymnasium", None)
-    for name in "torchtd.envs.extra", "torchtd.envs.toy_text":
+    for name in "torchtd.envs.gymnasium_import", "torchtd.envs.from_gymnasium":
         monkeypatch.delitem(sys.modules, name, raising=False)
     with pytest.raises(td.TorchTDError, match="pip install"):
         FiniteMDP.from_gymnasium("FrozenLake-v1")

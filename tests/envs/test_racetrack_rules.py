@@ -12,7 +12,7 @@ from numpy.testing import assert_allclose
 
 import torchtd as td
 from torchtd.envs import Racetrack
-from torchtd.envs.racetrack.maps import random_tracks
+from torchtd.envs.racetrack.tracks import random_tracks
 from torchtd.exact import optimum
 from torchtd.testing import check_env
 

@@ -17,7 +17,7 @@ from torchtd.cli.parsing import check_keys
 from torchtd.cli.search import Search
 from torchtd.config.component import given_fields
 from torchtd.config.grid import Grid, seed_axis
-from torchtd.envs.base import check_env
+from torchtd.envs.base import validate_env
 from torchtd.errors import SettingError
 from torchtd.job import Settings
 from torchtd.results.options import budget_of
@@ -107,7 +107,7 @@ def _check(given: dict[str, Any]) -> None:
     parse_record(given.get("record"), grid)
     for one, _ in grid.variants(settings):
         assert one.env is not None
-        check_env(one.env)
+        validate_env(one.env)
         fit_together(one.env, one.rule, one.policy, one.features)
 
 

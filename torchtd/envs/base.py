@@ -65,7 +65,7 @@ class Environment(Component, _Defaults):
         return None
 
 
-def check_env(env: Any) -> None:
+def validate_env(env: Any) -> None:
     of_gymnasium = isinstance(env, str) or hasattr(env, "unwrapped")
     check_kind("env", env, Environment, f"td.envs.{'FiniteMDP.from_gymnasium(env)' if of_gymnasium else 'Racetrack()'}")
     for name, value in vars(env).items():

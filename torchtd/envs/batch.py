@@ -6,7 +6,7 @@ from torch import Tensor
 from torchtd.config.checks import check_count, check_seed
 from torchtd.config.component import require_single
 from torchtd.config.grid import repeated
-from torchtd.envs.base import MAX_STEPS, Environment, check_env, move, observe, select_state, start, time_limit
+from torchtd.envs.base import MAX_STEPS, Environment, move, observe, select_state, start, time_limit, validate_env
 from torchtd.errors import SettingError
 from torchtd.ops.device import check_device, check_dtype
 from torchtd.ops.noise import Noise
@@ -26,7 +26,7 @@ class Batch:
         device: torch.device | str = "cpu",
         dtype: torch.dtype = torch.float32,
     ) -> None:
-        check_env(env)
+        validate_env(env)
         require_single(env, "a batch stepped by hand")
         size, seed = check_count("size", size, 2**31), check_seed("seed", seed)
         device, dtype = check_device(device), check_dtype(dtype)

@@ -79,7 +79,7 @@ class FiniteMDP(Environment):
         R is [state], [state, action] or shaped like P. One matrix as P gives a reward process. A state that nothing
         leaves and that pays nothing ends the episode. Without `start`, an episode starts in any other state.
         """
-        from torchtd.envs.arrays import read_arrays
+        from torchtd.envs.from_arrays import read_arrays
 
         columns, anywhere = read_arrays(P, R)
         return FiniteMDP(**columns, start=anywhere if start is None else start, gamma=gamma, **fields)
@@ -90,7 +90,7 @@ class FiniteMDP(Environment):
 
         `env` is an environment, or an id that goes to `gymnasium.make` with `options`. Gymnasium has no discount.
         """
-        from torchtd.envs.toy_text import read_task
+        from torchtd.envs.from_gymnasium import read_task
 
         return read_task(env, gamma, start, options)
 

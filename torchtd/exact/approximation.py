@@ -10,7 +10,7 @@ from torch import Tensor
 from torchtd.config.checks import check_number
 from torchtd.config.component import require_single
 from torchtd.config.sweep import is_number
-from torchtd.envs.base import Environment, check_env, model_of, time_limit
+from torchtd.envs.base import Environment, model_of, time_limit, validate_env
 from torchtd.errors import SettingError
 from torchtd.exact.prediction import Prediction, measures
 from torchtd.features import Features
@@ -138,7 +138,7 @@ def _problem(
     target: Any = None,
     max_episode_steps: int | None = None,
 ) -> Prediction:
-    check_env(env)
+    validate_env(env)
     for part in env, features, policy, target:
         require_single(part, caller)
     if gamma is not None:

@@ -7,8 +7,8 @@ from scipy import sparse
 
 from torchtd.envs import Environment, FiniteMDP, Racetrack
 from torchtd.envs.base import model_of
-from torchtd.envs.racetrack.driving import FINISHED
 from torchtd.envs.racetrack.outcomes import Outcomes
+from torchtd.envs.racetrack.physics import FINISHED
 
 Task = FiniteMDP | Outcomes
 

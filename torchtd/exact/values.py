@@ -12,7 +12,7 @@ from torchtd.config.component import require_single
 from torchtd.config.grid import Grid, seed_axis
 from torchtd.config.sweep import Sweep, is_number
 from torchtd.envs import Environment
-from torchtd.envs.base import check_env
+from torchtd.envs.base import validate_env
 from torchtd.errors import NeverTerminates, SettingError, warn
 from torchtd.exact.chains import chain_values as chain_values
 from torchtd.exact.model import Model, Task, task_of
@@ -105,7 +105,7 @@ def _values_within(chain: Model, gamma: float, steps: int) -> np.ndarray:
 def _task(env: Environment, gamma: float | None, caller: str) -> tuple[Task, float]:
     check_kind("env", env, Environment, "td.envs.Racetrack()")
     require_single(env, caller)
-    check_env(env)
+    validate_env(env)
     gamma = env.gamma if gamma is None else gamma
     if isinstance(gamma, Sweep) or not is_number(gamma):
         raise SettingError(f"{caller} takes one number as gamma, got {gamma!r}")

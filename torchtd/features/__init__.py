@@ -1,9 +1,9 @@
 """Feature maps: how an observation and the weights give a value."""
 
 from torchtd.features.base import DenseFeatures, Features, Space, Table
-from torchtd.features.bases import Fourier, Polynomial, RadialBasis
-from torchtd.features.given import Function, Matrix
+from torchtd.features.custom import Function, Matrix
 from torchtd.features.network import Network
+from torchtd.features.polynomial_bases import Fourier, Polynomial, RadialBasis
 from torchtd.features.tiles import Aggregate, Tiles
 
 __all__ = [

@@ -10,7 +10,7 @@ from torch import Tensor
 from torchtd.config.checks import check_choice
 from torchtd.envs.base import Environment, time_limit
 from torchtd.envs.batch import Batch
-from torchtd.envs.extra import gymnasium
+from torchtd.envs.gymnasium_import import gymnasium
 from torchtd.errors import SettingError
 
 NEXT_STEP, SAME_STEP = gymnasium.vector.AutoresetMode.NEXT_STEP, gymnasium.vector.AutoresetMode.SAME_STEP

@@ -14,7 +14,7 @@ from torchtd.config.component import require_single
 from torchtd.config.grid import Grid, seed_axis
 from torchtd.engines import ENGINES, make_engine
 from torchtd.envs import Environment, FiniteMDP
-from torchtd.envs.base import check_env, time_limit
+from torchtd.envs.base import time_limit, validate_env
 from torchtd.errors import NeverTerminates, OutOfRange, SettingError
 from torchtd.experience import Simulation
 from torchtd.logs.episodes import Episodes
@@ -51,7 +51,7 @@ def rollout(
     engine: str = "auto",
 ) -> Episodes:
     """Run episodes side by side and record them. Episode i is the first one of environment i under this seed."""
-    check_env(env)
+    validate_env(env)
     check_choice("engine", engine, ENGINES)
     policy = within_available(as_policy(policy), env)
     check_fixed(policy, env.n_actions, "td.rollout")

@@ -11,7 +11,7 @@ from torchtd.config.checks import check_kind
 from torchtd.config.component import FieldPath, is_deferred, narrowed, sweeps_in
 from torchtd.config.grid import Grid
 from torchtd.config.sweep import Sweep, changed, same, values_of
-from torchtd.envs.base import check_env, time_limit
+from torchtd.envs.base import time_limit, validate_env
 from torchtd.errors import SettingError
 from torchtd.job import Job, Settings
 from torchtd.ops.device import check_device, free_bytes, readable
@@ -64,7 +64,7 @@ class Plan:
 
     def _job(self, settings: Settings, grid: Grid, metrics: tuple[str, ...]) -> Job:
         env, options, given = settings.env, self.options, settings.max_episode_steps
-        check_env(env)
+        validate_env(env)
         check_kind("rule", settings.rule, Rule, "td.QLearning()")
         assert env is not None
         parts = fit_together(env, settings.rule, as_policy(settings.policy), settings.features)

@@ -33,7 +33,7 @@ def check_env(env: Environment, *, steps: int = 200, seed: int = 0, fused: bool 
     """
     steps, seed = check_count("steps", steps, 20_000), check_seed("seed", seed)
     with checking(env):
-        base.check_env(env)
+        base.validate_env(env)
         require_single(env, "check_env")
         _play(env, min(steps, CLOSELY), seed, torch.float64)
         sample = _play(env, steps, seed, torch.float32)

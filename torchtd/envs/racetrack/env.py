@@ -13,12 +13,12 @@ from torchtd.config.component import choice, derived, given_fields, is_deferred,
 from torchtd.config.sweep import Setting, is_number, values_of
 from torchtd.envs.base import Environment
 from torchtd.envs.finite import FiniteMDP
-from torchtd.envs.racetrack import reading
-from torchtd.envs.racetrack.driving import ACCELERATIONS, ANY_SPEED, COAST, CRASHED, FINISHED, RULE_SETS, Physics
-from torchtd.envs.racetrack.maps import DRAWINGS, START, notebook_track, random_tracks
+from torchtd.envs.racetrack import track_files
 from torchtd.envs.racetrack.outcomes import Outcomes, listed
-from torchtd.envs.racetrack.sources import TRACKS, captured, name_of
+from torchtd.envs.racetrack.physics import ACCELERATIONS, ANY_SPEED, COAST, CRASHED, FINISHED, RULE_SETS, Physics
 from torchtd.envs.racetrack.tables import EVENT_BITS, MAX_STATES_IN_ALL, Tables, explore
+from torchtd.envs.racetrack.track_sources import TRACKS, captured, name_of
+from torchtd.envs.racetrack.tracks import DRAWINGS, START, notebook_track, random_tracks
 from torchtd.errors import SettingError
 from torchtd.ops.noise import Noise
 
@@ -71,7 +71,7 @@ class Racetrack(Environment):
         vars(self).update(track=captured(self.track))
         if is_deferred(self):
             return
-        legend = reading.as_legend(() if self.legend is None else self.legend)
+        legend = track_files.as_legend(() if self.legend is None else self.legend)
         vars(self).update(legend=legend or None)
         drawn = None if self.track in ("notebook", "random") else self._read(legend)
         self._fill_in_rules(drawn.settings if drawn else {})
@@ -152,8 +152,8 @@ class Racetrack(Environment):
             self._tables, self._slot(), self.slip, rewards, restarts, by_cell, self.gamma, self.track == "random"
         )
 
-    def _read(self, legend: reading.Legend) -> reading.Map:
-        return reading.read_map(DRAWINGS.get(self.track, self.track), name_of(self.track), legend)
+    def _read(self, legend: track_files.Legend) -> track_files.Map:
+        return track_files.read_map(DRAWINGS.get(self.track, self.track), name_of(self.track), legend)
 
     def _fill_in_rules(self, from_file: dict[str, float]) -> None:
         rules = ("notebook" if self.track == "notebook" else "barto") if self.rules is None else self.rules
@@ -179,7 +179,7 @@ class Racetrack(Environment):
             max_speed=check_count("max_speed", self.max_speed, ANY_SPEED),
         )
 
-    def _grids(self, drawn: reading.Map | None) -> np.ndarray:
+    def _grids(self, drawn: track_files.Map | None) -> np.ndarray:
         if self.track != "random":
             if self.layout is not None or self.size is not None:
                 raise SettingError("layout and size apply only to track='random'")
@@ -187,8 +187,8 @@ class Racetrack(Environment):
         size = RANDOM_SIZE if self.size is None else self.size
         if not isinstance(size, tuple | list) or len(size) != 2:
             raise SettingError(f"size must be the rows and columns, such as {RANDOM_SIZE}; got {size!r}")
-        rows, columns = (check_count("each of size", side, reading.MAX_SIDE, low=SMALLEST) for side in size)
-        reading.check_size("size", rows, columns)
+        rows, columns = (check_count("each of size", side, track_files.MAX_SIDE, low=SMALLEST) for side in size)
+        track_files.check_size("size", rows, columns)
         vars(self).update(size=(rows, columns), layout=0 if self.layout is None else self.layout)
         layouts = self._layouts()
         if len(layouts) * rows * columns > MAX_STATES_IN_ALL:

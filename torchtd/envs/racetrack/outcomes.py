@@ -6,7 +6,7 @@ import functools
 import numpy as np
 
 from torchtd.envs.finite import FiniteMDP
-from torchtd.envs.racetrack.driving import ACCELERATIONS, COAST, CRASHED, FINISHED
+from torchtd.envs.racetrack.physics import ACCELERATIONS, COAST, CRASHED, FINISHED
 from torchtd.envs.racetrack.tables import Tables
 
 

@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchtd.envs.racetrack.driving import ACCELERATIONS, FINISHED, MOVED, Ground, Physics
-from torchtd.envs.racetrack.maps import ROAD, START
+from torchtd.envs.racetrack.physics import ACCELERATIONS, FINISHED, MOVED, Ground, Physics
+from torchtd.envs.racetrack.tracks import ROAD, START
 from torchtd.errors import SettingError
 
 MAX_STATES = 2_000_000  # on one track

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from torchtd.envs import Racetrack
-from torchtd.envs.racetrack.driving import COAST, CRASHED, FINISHED
+from torchtd.envs.racetrack.physics import COAST, CRASHED, FINISHED
 
 
 class Move(NamedTuple):

@@ -10,7 +10,7 @@ from matplotlib.figure import Figure
 
 from torchtd.config.checks import check_kind, check_seed
 from torchtd.envs import Racetrack
-from torchtd.envs.racetrack.driving import MOVED
+from torchtd.envs.racetrack.physics import MOVED
 from torchtd.errors import SettingError
 from torchtd.logs.episodes import Episodes
 from torchtd.plot.racetrack.cars import Cars, Move

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
-from torchtd.envs.racetrack.maps import FINISH, KINDS, ROAD, START, WALL
+from torchtd.envs.racetrack.tracks import FINISH, KINDS, ROAD, START, WALL
 from torchtd.errors import SettingError
 
 MAX_SIDE, MAX_CELLS, MAX_BYTES = 2_000, 1_000_000, 32_000_000

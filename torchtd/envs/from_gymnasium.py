@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from torchtd.config.sweep import Setting
-from torchtd.envs.extra import gymnasium
 from torchtd.envs.finite import FiniteMDP
+from torchtd.envs.gymnasium_import import gymnasium
 from torchtd.errors import SettingError
 
 TRIAL_STEPS = 1_000

@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from torchtd.config.sweep import Sweep
-from torchtd.envs.racetrack.maps import DRAWINGS
-from torchtd.envs.racetrack.reading import MAX_BYTES, MAX_SIDE, check_size
+from torchtd.envs.racetrack.track_files import MAX_BYTES, MAX_SIDE, check_size
+from torchtd.envs.racetrack.tracks import DRAWINGS
 from torchtd.errors import SettingError
 
 TRACKS = ("notebook", *DRAWINGS, "random")

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from torchtd.envs.racetrack.maps import FINISH, ROAD, WALL
+from torchtd.envs.racetrack.tracks import FINISH, ROAD, WALL
 
 ACCELERATIONS = np.array([(up, right) for up in (-1, 0, 1) for right in (-1, 0, 1)])
 COAST = 4  # the action that a slip turns every other into
