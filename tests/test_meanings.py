@@ -11,8 +11,8 @@ from numpy.testing import assert_allclose
 import torchtd as td
 from tests import oracles
 from tests.tasks import episodes_of, mdp_of, random_log, random_mdp, same_bits, spied
-from torchtd import budget
 from torchtd.engines.fused import engine as fused
+from torchtd.step import budget
 
 TRACK = td.envs.Racetrack(observe="position")
 LOOP = mdp_of((0, None, 0, 1.0))  # never ends

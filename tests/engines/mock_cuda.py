@@ -25,7 +25,7 @@ from torchtd.engines.fused.cuda import driver
 from torchtd.engines.fused.escapes import READERS
 from torchtd.engines.watching import BUILDERS, OperatorMode
 from torchtd.ops import device as devices
-from torchtd.step import Learners
+from torchtd.step.learners import Learners
 
 STREAM = 0xABC0
 GRID = """

@@ -10,8 +10,8 @@ from torchtd.config.axes import Axis
 from torchtd.config.checks import check_choice
 from torchtd.config.sweep import plain
 from torchtd.errors import SettingError
-from torchtd.recording import MEANS
 from torchtd.results.result import Result, check_result
+from torchtd.step.curves import MEANS
 
 if TYPE_CHECKING:
     import pandas

@@ -19,10 +19,10 @@ from torchtd.config.component import given_fields
 from torchtd.config.grid import Grid, seed_axis
 from torchtd.envs.base import validate_env
 from torchtd.errors import SettingError
-from torchtd.job import Settings
 from torchtd.results.options import budget_of
-from torchtd.running.acting import fit_together
 from torchtd.running.metrics import parse_record
+from torchtd.step.acting import fit_together
+from torchtd.step.job import Components
 
 MAX_BYTES = 10**7
 MAX_RUNS = 1_000
@@ -102,7 +102,7 @@ def _check(given: dict[str, Any]) -> None:
     """Find now what td.train would refuse only after the runs before this one."""
     budget_of(given.get("steps"), given.get("episodes"))
     seed_axis(given.get("seeds", 1))
-    settings = Settings(*(given.get(role) for role in PARTS))  # type: ignore[arg-type]
+    settings = Components(*(given.get(role) for role in PARTS))  # type: ignore[arg-type]
     grid = Grid.over(settings, seed_axis(1))
     parse_record(given.get("record"), grid)
     for one, _ in grid.variants(settings):

@@ -14,12 +14,12 @@ from torchtd.envs.base import Environment, model_of, time_limit, validate_env
 from torchtd.errors import SettingError
 from torchtd.exact.prediction import Prediction, measures
 from torchtd.features import Features
-from torchtd.job import Settings
 from torchtd.policies import Uniform, as_policy, check_fixed, sees_states
 from torchtd.results.describing import require_loaded
 from torchtd.results.result import Result
 from torchtd.rules import OffPolicyTD
-from torchtd.running.acting import fit_together
+from torchtd.step.acting import fit_together
+from torchtd.step.job import Components
 
 if TYPE_CHECKING:
     import xarray
@@ -149,7 +149,7 @@ def _problem(
     # A policy may see more than the learner, as that of `td.solve` does. Training has no check that suits it.
     sees_more = any(sees_states(one, mdp) for one in (policy, rule.target) if one)
     parts = fit_together(env, OffPolicyTD() if sees_more else rule, Uniform() if sees_more else policy, features)
-    return Prediction(Settings(env, rule, policy, parts.features, 0, time_limit(env, max_episode_steps)), caller)
+    return Prediction(Components(env, rule, policy, parts.features, 0, time_limit(env, max_episode_steps)), caller)
 
 
 def _check_fraction(name: str, value: Any, caller: str) -> None:

@@ -21,9 +21,9 @@ from torchtd.exact.shares import long_run_shares
 from torchtd.exact.spans import Array, Span, dense, feature_matrix, is_partition, require_room, scaled_rows
 from torchtd.exact.values import MAX_HORIZON
 from torchtd.exact.visits import NEGLIGIBLE
-from torchtd.job import DECIDING, Settings
 from torchtd.policies import Policy, table_by_state
 from torchtd.results.predicting import AT_ONCE, values_at
+from torchtd.step.job import DECIDING, Components
 
 SINGULAR = 1e-12
 
@@ -31,7 +31,7 @@ SINGULAR = 1e-12
 class Prediction:
     """The policy that acts gives the states' shares, and the rule's target gives the values. Nothing is swept."""
 
-    def __init__(self, settings: Settings, caller: str) -> None:
+    def __init__(self, settings: Components, caller: str) -> None:
         assert settings.env is not None
         env, rule, mdp = settings.env, settings.rule, model_of(settings.env, caller)
         self.settings, self.limit = settings, settings.max_episode_steps
@@ -134,7 +134,7 @@ class Prediction:
         return torch.cat([((part - values) * roots).norm(dim=1) for part in found])
 
 
-def measures(names: Sequence[str], grid: Grid, settings: Settings, caller: str) -> dict[str, Measure]:
+def measures(names: Sequence[str], grid: Grid, settings: Components, caller: str) -> dict[str, Measure]:
     """The root "ve" or "pbe" of all the learners of `grid`, each under its own settings."""
     groups = list(grid.groups(np.arange(grid.size), *DECIDING))
     found: dict[str, list[Measure]] = {name: [] for name in names}

@@ -18,9 +18,9 @@ from torchtd.exact.chains import chain_values as chain_values
 from torchtd.exact.model import Model, Task, task_of
 from torchtd.exact.optimal import optimal_values
 from torchtd.features import Table
-from torchtd.job import Settings
 from torchtd.policies import Fixed, Policy, as_policy, check_fixed, table_by_state
 from torchtd.rules import Rule
+from torchtd.step.job import Components
 
 if TYPE_CHECKING:
     import xarray
@@ -75,7 +75,7 @@ def optimum(env: Environment, *, gamma: float | None = None) -> "xarray.DataArra
     import xarray
 
     check_kind("env", env, Environment, "td.envs.Racetrack()")
-    settings = Settings(env, Rule(), None, Table())
+    settings = Components(env, Rule(), None, Table())
     grid = Grid.over(settings, seed_axis(1))
     values = np.empty(grid.size)
     for variant, part in grid.variants(settings):

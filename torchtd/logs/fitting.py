@@ -14,7 +14,6 @@ from torchtd.config.sweep import Setting
 from torchtd.engines import ENGINES
 from torchtd.errors import SettingError
 from torchtd.features import Features, Table
-from torchtd.job import MAX_BINS, Job, Settings
 from torchtd.logs.episodes import Episodes
 from torchtd.logs.logged import Logged
 from torchtd.ops.device import check_device, check_dtype, plain_tensors
@@ -26,7 +25,8 @@ from torchtd.rules import LSTD, ExpectedSarsa, Rule
 from torchtd.running.gathering import over_variants
 from torchtd.running.metrics import ERRORS, parse_record
 from torchtd.running.runner import engine_for, run
-from torchtd.step import Learners
+from torchtd.step.job import MAX_BINS, Components, Job
+from torchtd.step.learners import Learners
 
 
 @plain_tensors
@@ -59,7 +59,7 @@ def fit(
     start = None
     if isinstance(init, Tensor | np.ndarray) and init.ndim:
         start, init = Start.everywhere(init), 0.0
-    settings = Settings(None, rule, None, Table() if features is None else features, init)
+    settings = Components(None, rule, None, Table() if features is None else features, init)
     grid = Grid.over(settings, Axis("dataset", episodes.datasets) if episodes.datasets else Axis("seed", range(1)))
     metrics, probes = parse_record(record, grid)
     for name in (name for name in metrics if name in ERRORS):
@@ -69,7 +69,7 @@ def fit(
     if probes and update == "batch":
         raise SettingError("record cannot follow the weights under update='batch', which has only a final answer")
 
-    def one(settings: Settings, grid: Grid) -> Result:
+    def one(settings: Components, grid: Grid) -> Result:
         # Least squares is a batch method already.
         mode = "step" if update == "batch" and isinstance(settings.rule, LSTD) else update
         working = (torch.float64, torch.device("cpu")) if mode == "batch" else (dtype, device)
@@ -110,7 +110,7 @@ class _Job(Job):
 
 
 def _job(
-    settings: Settings,
+    settings: Components,
     grid: Grid,
     source: Logged,
     update: str,

@@ -10,15 +10,15 @@ from torch import Tensor
 
 from torchtd.config.grid import on_device
 from torchtd.errors import SettingError
-from torchtd.experience import Log, Replay
 from torchtd.features import Space
-from torchtd.job import Settings
 from torchtd.logs.episodes import UNKNOWN, Episodes
 from torchtd.ops.noise import Noise
 from torchtd.ops.state import State
 from torchtd.results.result import logged_actions
 from torchtd.rules import Rule
 from torchtd.rules.targets import check_target
+from torchtd.step.experience import Log, LogReader
+from torchtd.step.job import Components
 
 
 class Logged:
@@ -60,14 +60,16 @@ class Logged:
         """[dataset, state(, action)], where states are numbered."""
         return None if self._steps.states is None else self._counted(self._steps.state, len(self._steps.states))
 
-    def experience(self, state: State, bound: Settings, learners: np.ndarray, noise: Noise, with_prob: bool) -> Replay:
+    def experience(
+        self, state: State, bound: Components, learners: np.ndarray, noise: Noise, with_prob: bool
+    ) -> LogReader:
         first = self._first[learners % len(self.counts)]
-        return Replay(state, self.log, first, bound.policy, self.logged_action_count)
+        return LogReader(state, self.log, first, bound.policy, self.logged_action_count)
 
     def episodes(self, learners: np.ndarray) -> np.ndarray:
         return self.counts[learners % len(self.counts)]
 
-    def allowed(self, state: State, bound: Settings, learners: np.ndarray) -> Callable[[Tensor], Tensor] | None:
+    def allowed(self, state: State, bound: Components, learners: np.ndarray) -> Callable[[Tensor], Tensor] | None:
         """The actions that were logged in a state; for continuous states, those that were logged anywhere."""
         if not self.n_actions:
             return None

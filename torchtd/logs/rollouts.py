@@ -8,7 +8,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchtd.budget import STUCK_AFTER, Clock
 from torchtd.config.checks import check_choice, check_count, check_seed
 from torchtd.config.component import require_single
 from torchtd.config.grid import Grid, seed_axis
@@ -16,7 +15,6 @@ from torchtd.engines import ENGINES, make_engine
 from torchtd.envs import Environment, FiniteMDP
 from torchtd.envs.base import time_limit, validate_env
 from torchtd.errors import NeverTerminates, OutOfRange, SettingError
-from torchtd.experience import Simulation
 from torchtd.logs.episodes import Episodes
 from torchtd.ops.device import free_bytes, plain_tensors, readable
 from torchtd.ops.noise import Noise
@@ -31,6 +29,8 @@ from torchtd.policies import (
     table_by_state,
     within_available,
 )
+from torchtd.step.budget import STUCK_AFTER, Clock
+from torchtd.step.experience import Simulation
 
 CPU = torch.device("cpu")
 COLUMNS = ("obs", "action", "reward", "next_obs", "next_action", "terminated")

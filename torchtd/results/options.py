@@ -12,9 +12,9 @@ from torchtd.config.sweep import Sweep, is_number
 from torchtd.engines import ENGINES
 from torchtd.envs.base import MAX_STEPS
 from torchtd.errors import SettingError
-from torchtd.job import MAX_BINS
 from torchtd.ops.device import check_dtype
 from torchtd.results.starting import Start
+from torchtd.step.job import MAX_BINS
 
 if TYPE_CHECKING:
     from torchtd.results.result import Result

@@ -6,8 +6,8 @@ from torch import Tensor
 
 from torchtd.config.grid import Grid, repeated
 from torchtd.features.base import DenseFeatures, Features, encode, vectors_of
-from torchtd.job import Settings
 from torchtd.ops.primitives import ordered_sum
+from torchtd.step.job import Components
 
 AT_ONCE = 2**22  # weights or inputs that are gathered in one go
 
@@ -24,7 +24,7 @@ def values_at(features: Features, weights: Tensor, learners: Tensor, obs: Tensor
     return values if features.has_actions(weights) else values[..., 0]
 
 
-def predict(grid: Grid, settings: Settings, weights: Tensor, obs: Tensor) -> Tensor:
+def predict(grid: Grid, settings: Components, weights: Tensor, obs: Tensor) -> Tensor:
     """Every learner's values under its own features: [learner, observation(, action)]."""
     values = None
     for group in grid.groups(np.arange(grid.size), ("features",)):

@@ -14,11 +14,11 @@ from torchtd.config.axes import swept_axes
 from torchtd.config.checks import check_count, check_kind
 from torchtd.config.grid import Grid
 from torchtd.errors import SettingError
-from torchtd.job import Settings
 from torchtd.policies import EpsilonGreedy, Fixed
 from torchtd.results import exporting
 from torchtd.results.options import MAX_ENVS, Options
 from torchtd.results.variant import Variant
+from torchtd.step.job import Components
 
 if TYPE_CHECKING:
     import pandas
@@ -31,7 +31,7 @@ PLAYED_EPISODES = 100  # for a greedy return without a model
 class Result:
     """The learners of one run. Every array starts with the swept axes and then `seed`, as `dims` lists them."""
 
-    settings: Settings
+    settings: Components
     grid: Grid
     variants: list[Variant]  # the learners of each shape, with their weights
     unit: str  # of the curves' axis: "step" or "episode"

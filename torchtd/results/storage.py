@@ -18,11 +18,11 @@ from safetensors.torch import save_file
 from torchtd.config.grid import Axis, Grid
 from torchtd.errors import NotSaved, SettingError
 from torchtd.folders import PLAN, UNFINISHED, claimed, flush, folder_path
-from torchtd.job import Settings
 from torchtd.results.describing import Describer, Rebuilder, is_built_in, labels_json
 from torchtd.results.options import Options
 from torchtd.results.result import Result, check_result
 from torchtd.results.variant import Arrays, Variant, under
+from torchtd.step.job import Components
 
 FORMAT = 1
 RUN, CURVES, SUMMARY, TENSORS, STATE = "run.json", "curves.nc", "summary.nc", "weights.safetensors", "state.safetensors"
@@ -90,7 +90,7 @@ def write_tensors(arrays: Arrays, path: Path, metadata: dict[str, str] | None = 
     path.chmod(mode)
 
 
-def about(describe: Describer, settings: Settings, grid: Grid, options: Options | None) -> dict[str, Any]:
+def about(describe: Describer, settings: Components, grid: Grid, options: Options | None) -> dict[str, Any]:
     """All that says which run this is."""
     from importlib.metadata import version
 
@@ -106,13 +106,13 @@ def about(describe: Describer, settings: Settings, grid: Grid, options: Options 
     }
 
 
-def rebuild_about(run: dict[str, Any], rebuild: Rebuilder) -> tuple[Settings, Grid, Options | None]:
+def rebuild_about(run: dict[str, Any], rebuild: Rebuilder) -> tuple[Components, Grid, Options | None]:
     def axis(fields: dict[str, Any]) -> Axis:
         return Axis(**rebuild.each(fields | {"members": []}))._replace(members=tuple(map(axis, fields["members"])))
 
     _check_format(run)
     options = run["options"] and Options(**rebuild.each(run["options"]))
-    return Settings(**rebuild.each(run["settings"])), Grid(list(map(axis, run["axes"]))), options
+    return Components(**rebuild.each(run["settings"])), Grid(list(map(axis, run["axes"]))), options
 
 
 def _write(result: Result, folder: Path, state: Arrays) -> None:
@@ -214,7 +214,7 @@ def _read(folder: Path) -> Result:
     def variant(number: int, saved: dict[str, Any]) -> Variant:
         own = under(f"{number}/", tensors) or tensors
         return Variant(
-            Settings(**rebuild.each(saved["settings"])) if saved["settings"] else settings,
+            Components(**rebuild.each(saved["settings"])) if saved["settings"] else settings,
             grid.part(own["learners"].numpy()) if "learners" in own else grid,
             saved["n_actions"],
             {name: own[name] for name in saved["arrays"]},

@@ -13,8 +13,8 @@ from torchtd.envs import Racetrack
 from torchtd.envs.base import Environment, time_limit
 from torchtd.errors import SettingError
 from torchtd.features import Features, Table
-from torchtd.job import Settings
 from torchtd.results.predicting import predict, values_at
+from torchtd.step.job import Components
 
 GREEDY_HORIZON = 1_000  # steps, where the task has no time limit
 
@@ -27,7 +27,7 @@ def under(prefix: str, arrays: Arrays) -> Arrays:
 
 @dataclasses.dataclass(eq=False)
 class Variant:
-    settings: Settings  # only numbers are still swept
+    settings: Components  # only numbers are still swept
     grid: Grid  # its part of the result's
     n_actions: int  # 0 for state values
     arrays: Arrays  # "weights" and each "extra/NAME", [learner, ...]; none if they were dropped
@@ -76,7 +76,7 @@ class Variant:
 
         weights = self.weights
 
-        def learnt(one: Settings, learners: np.ndarray, obs: np.ndarray) -> np.ndarray:
+        def learnt(one: Components, learners: np.ndarray, obs: np.ndarray) -> np.ndarray:
             report()
             if self.is_table and weights.is_cpu:  # several times quicker
                 values = weights.flatten(0, 1).numpy().take(learners * weights.shape[1] + obs, 0)

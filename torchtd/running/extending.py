@@ -5,10 +5,10 @@ import dataclasses
 import numpy as np
 import torch
 
-from torchtd.recording import MEANS
 from torchtd.results.result import Result
 from torchtd.results.variant import Arrays, under
 from torchtd.running.gathering import Part
+from torchtd.step.curves import MEANS
 
 
 @dataclasses.dataclass

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from torchtd.config.grid import Grid
-from torchtd.job import Job, Settings
 from torchtd.results.result import Result
 from torchtd.results.variant import Arrays, Variant, under
+from torchtd.step.job import Components, Job
 
 CPU = torch.device("cpu")
 OWN = ("weights", "extra/", "state/")  # these have the shape of their variant; the rest span the whole grid
@@ -63,7 +63,7 @@ class Gathered:
         }
         return slots | ({"counts": self.whole["counts"]} if "counts" in self.whole else {})
 
-    def result(self, settings: Settings, grid: Grid, bin_ends: np.ndarray) -> Result:
+    def result(self, settings: Components, grid: Grid, bin_ends: np.ndarray) -> Result:
         first, greedy = self._jobs[0], self.whole.get("greedy")
         return Result(
             settings=settings,
@@ -111,7 +111,7 @@ def _zeros(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> 
     return torch.from_numpy(np.zeros(shape, torch.empty(0, dtype=dtype).numpy().dtype))  # on huge pages, unlike torch's
 
 
-def over_variants(settings: Settings, grid: Grid, run: Callable[[Settings, Grid], Result]) -> Result:
+def over_variants(settings: Components, grid: Grid, run: Callable[[Components, Grid], Result]) -> Result:
     """One result from `run`, called for each place on the axes that split batches, with a grid without them."""
     axes = [number for number, axis in enumerate(grid.axes) if any(sweep.splits for sweep in axis.sweeps)]
     if not axes:

@@ -41,6 +41,6 @@ def played_returns(variant: Variant, episodes: int, engine: str) -> np.ndarray:
         batch.advance(1, lambda: None)
         finished = batch.learners.kept["finished"]
         assert isinstance(finished, Variable)
-        found[0, part.rows] = batch.learners.recorder.curves(slice(1))["return"][:, 0].numpy()
+        found[0, part.rows] = batch.learners.curves.values(slice(1))["return"][:, 0].numpy()
         found[1, part.rows] = finished.get().view(-1, episodes).cpu().numpy().mean(1)
     return found

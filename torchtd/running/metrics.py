@@ -11,12 +11,12 @@ from torch import Tensor
 from torchtd.config.grid import RESERVED, Grid
 from torchtd.errors import NeverTerminates, SettingError, warn
 from torchtd.features import Table
-from torchtd.job import DECIDING, Job
 from torchtd.memory.entries import DENSE_LIMIT
-from torchtd.recording import EPISODE_METRICS, mean_square
 from torchtd.results.predicting import predict
 from torchtd.rules import Rule
 from torchtd.running.runner import Probe
+from torchtd.step.curves import EPISODE_METRICS, mean_square
+from torchtd.step.job import DECIDING, Job
 
 WEIGHTED = ("ve", "pbe")
 ERRORS = ("rms", *WEIGHTED)

@@ -13,16 +13,16 @@ from torchtd.config.grid import Grid
 from torchtd.config.sweep import Sweep, changed, same, values_of
 from torchtd.envs.base import time_limit, validate_env
 from torchtd.errors import SettingError
-from torchtd.job import Job, Settings
 from torchtd.ops.device import check_device, free_bytes, readable
 from torchtd.policies import as_policy
 from torchtd.results.describing import require_loaded
 from torchtd.results.options import Options, Oversight
 from torchtd.rules import Rule
-from torchtd.running.acting import Acting, fit_together
 from torchtd.running.gathering import CPU, Part
 from torchtd.running.metrics import parse_record
 from torchtd.running.trainer import SUMMARY_BYTES, Trainer
+from torchtd.step.acting import Acting, fit_together
+from torchtd.step.job import Components, Job
 
 SLICE_BYTES = 2**28  # on the CPU, where a larger batch is no faster
 USABLE = 0.7  # of the free memory, which leaves room for traces to grow
@@ -30,7 +30,7 @@ BLOCK = 16  # learners that a thread takes at once
 
 
 class Plan:
-    def __init__(self, settings: Settings, grid: Grid, options: Options, oversight: Oversight, saved: bool) -> None:
+    def __init__(self, settings: Components, grid: Grid, options: Options, oversight: Oversight, saved: bool) -> None:
         self.grid, self.options, self.oversight = grid, options, oversight
         require_loaded(vars(settings) | {"record": options.record})
         local = oversight.client is None
@@ -62,7 +62,7 @@ class Plan:
                 yield from [part] if part != end else []
                 start = part.stop
 
-    def _job(self, settings: Settings, grid: Grid, metrics: tuple[str, ...]) -> Job:
+    def _job(self, settings: Components, grid: Grid, metrics: tuple[str, ...]) -> Job:
         env, options, given = settings.env, self.options, settings.max_episode_steps
         validate_env(env)
         check_kind("rule", settings.rule, Rule, "td.QLearning()")
@@ -71,7 +71,7 @@ class Plan:
         limits = [time_limit(env, value) for value in values_of(given)]
         limit = changed(given, {"values": tuple(limits)}) if isinstance(given, Sweep) else limits[0]
         return Job(
-            settings=Settings(env, settings.rule, parts.policy, parts.features, settings.init, limit).checked(),
+            settings=Components(env, settings.rule, parts.policy, parts.features, settings.init, limit).checked(),
             grid=grid,
             source=Acting(options.budget, may_stick=limit is None),
             n_features=parts.n_features,
@@ -86,7 +86,7 @@ class Plan:
             device=self._device,
         )
 
-    def _with_defaults(self, settings: Settings) -> Settings:
+    def _with_defaults(self, settings: Components) -> Components:
         """Fill in each argument that was left out, where all the variants got the same."""
         first = self.jobs[0].settings
         if not is_deferred(settings):
@@ -99,7 +99,7 @@ class Plan:
         ]
         return changed(settings, {name: left_out[name] for name in common})
 
-    def _with_contents(self, settings: Settings) -> Settings:
+    def _with_contents(self, settings: Components) -> Components:
         """A class may keep a file's contents in place of its path. Let a sweep of such paths do so too."""
         given, replaced = {path: sweep for path, sweep, _ in sweeps_in(settings)}, {}
         for number, axis in enumerate(self.grid.axes):

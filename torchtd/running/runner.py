@@ -8,14 +8,14 @@ from torch import Tensor
 
 from torchtd.engines import Engine, make_engine
 from torchtd.errors import SettingError
-from torchtd.job import Job
 from torchtd.memory.weights import Weights
 from torchtd.ops.state import Variable
 from torchtd.results.result import Result
 from torchtd.results.variant import Arrays
 from torchtd.running.gathering import Gathered, Part
 from torchtd.running.progress import progress_bar
-from torchtd.step import Learners
+from torchtd.step.job import Job
+from torchtd.step.learners import Learners
 
 # From the weights of some learners, [learner, feature(, action)], to a number or an array for each
 Probe = Callable[[Tensor], Tensor]
@@ -34,7 +34,7 @@ def run(
     batch, gathered = Batch(job, engine, probes, exact), Gathered([job], job.device)
     with progress_bar(job.grid.size * job.envs * job.budget, job.unit, progress, batch.used) as report:
         batch.advance(job.bins, report)
-    batch.learners.recorder.close()
+    batch.learners.curves.close()
     gathered.add(Part(0, 0, job.grid.size), batch.outcome())
     return gathered.result(job.settings, job.grid, job.bin_ends())
 
@@ -74,7 +74,7 @@ class Batch:
 
     def outcome(self, bins: slice = EVERY_BIN) -> Arrays:
         """What a result is made of, with these bins of the curves."""
-        curves = self.learners.recorder.curves(bins) | {name: curve[:, bins] for name, curve in self._curves.items()}
+        curves = self.learners.curves.values(bins) | {name: curve[:, bins] for name, curve in self._curves.items()}
         if "rms" in curves:
             curves["rms"] = torch.from_numpy(np.sqrt(curves["rms"].cpu().numpy()))
         summary = _summary(self.learners, list(self.weights.values()))
@@ -122,7 +122,7 @@ class Batch:
             self.bins_done = int(arrays["bins done"])
         elif slots:
             used = self.learners.budget.used.get()
-            self.learners.recorder.skip_to(used)
+            self.learners.curves.skip_to(used)
             self.bins_done = int(used.max()) * self.job.bins // self.job.budget
 
     def _slots(self) -> Arrays:
@@ -132,7 +132,7 @@ class Batch:
             return tensor.untyped_storage().data_ptr()
 
         weights = set(map(address, self.weights.values()))
-        tied = set(map(address, [*self.learners.recorder.of_this_budget, *self.learners.budget.of_this_budget]))
+        tied = set(map(address, [*self.learners.curves.of_this_budget, *self.learners.budget.of_this_budget]))
         slots = [slot.tensor for slot in self.learners.state.slots if address(slot.tensor) not in weights]
         lasting = [slot for slot in slots if address(slot) not in tied]
         return {f"state/{number}": slot for number, slot in enumerate(lasting)} | {

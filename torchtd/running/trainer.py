@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 
 from torchtd.engines import Engine
-from torchtd.job import DECIDING, Job
 from torchtd.results.options import Options
 from torchtd.results.variant import Arrays, Variant
 from torchtd.running.metrics import ERRORS, error_recording
 from torchtd.running.runner import Batch, Probe, engine_for, first_reading, weights_of
+from torchtd.step.job import DECIDING, Job
 
 SUMMARY_BYTES = 64  # of a learner's counters, greedy return and number
 
@@ -37,7 +37,7 @@ class Trainer:
         )
         self.batch_bytes = few.state.bytes_per_learner + self.kept_bytes + self._has_errors * self.weight_bytes
         if keeps_state:
-            tied = sum(slot[0].nbytes for slot in few.recorder.of_this_budget)
+            tied = sum(slot[0].nbytes for slot in few.curves.of_this_budget)
             self.kept_bytes += few.state.bytes_per_learner - self.weight_bytes - tied
 
     def check(self, first: range, alone: bool, runs_here: bool) -> None:
@@ -63,10 +63,10 @@ class Trainer:
 
     def finish(self, batch: Batch, bins: int, report: Callable[[], None]) -> Arrays:
         """The outcome of a batch that has run for this many bins."""
-        batch.learners.recorder.close()
+        batch.learners.curves.close()
         outcome = batch.outcome(slice(bins))
         if self._keeps_state:
-            counts = batch.learners.recorder.counts(slice(bins))
+            counts = batch.learners.curves.counts(slice(bins))
             outcome |= batch.state() | ({} if counts is None else {"counts": counts})
         if self._keeps_weights:
             return outcome

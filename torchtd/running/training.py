@@ -12,7 +12,6 @@ from torchtd.config.sweep import Setting, Sweep
 from torchtd.envs.base import Environment
 from torchtd.features import Features
 from torchtd.folders import claimed
-from torchtd.job import Settings
 from torchtd.ops.device import plain_tensors
 from torchtd.policies import Policy
 from torchtd.results.options import Callback, Options, Oversight, budget_of
@@ -21,6 +20,7 @@ from torchtd.results.starting import Start
 from torchtd.rules import Rule
 from torchtd.running.executing import execute
 from torchtd.running.planning import Plan
+from torchtd.step.job import Components
 
 
 @plain_tensors
@@ -80,7 +80,7 @@ def train(
         start, init = init, 0.0
     unit, budget = budget_of(steps, episodes)
     options = Options(unit, budget, envs, update, record, bins, keep_values, engine, device, dtype, start)
-    settings = Settings(env, rule, policy, features, init, max_episode_steps)  # type: ignore[arg-type]
+    settings = Components(env, rule, policy, features, init, max_episode_steps)  # type: ignore[arg-type]
     plan = Plan(settings, Grid.over(settings, seed_axis(seeds)), options, oversight, saved=out is not None)
     if out is None:
         return execute(plan)

@@ -7,7 +7,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchtd.budget import Clock
 from torchtd.config.sweep import Setting
 from torchtd.envs.base import Environment, map_state, move, observe, start
 from torchtd.errors import SettingError
@@ -17,6 +16,7 @@ from torchtd.ops.state import State, Variable
 from torchtd.policies import Policy
 from torchtd.rules.base import ActionValues, Transition
 from torchtd.schedules import scheduled
+from torchtd.step.budget import Clock
 
 
 class Experience(Protocol):
@@ -136,7 +136,7 @@ class Log:
     prob: Tensor | None
 
 
-class Replay:
+class LogReader:
     """Each lane reads the log from its own first row onwards."""
 
     def __init__(self, state: State, log: Log, first: np.ndarray, policy: Policy | None, n_actions: int) -> None:

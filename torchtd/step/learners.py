@@ -4,15 +4,15 @@ import dataclasses
 
 from torch import Tensor
 
-from torchtd.budget import Clock, StepBudget
-from torchtd.experience import Experience
 from torchtd.memory.memory import Memory
 from torchtd.ops.noise import Noise
 from torchtd.ops.primitives import when
 from torchtd.ops.state import State
-from torchtd.recording import Recorder
 from torchtd.rules import Rule
 from torchtd.schedules import scheduled
+from torchtd.step.budget import Clock, StepBudget
+from torchtd.step.curves import Curves
+from torchtd.step.experience import Experience
 
 
 @dataclasses.dataclass
@@ -25,7 +25,7 @@ class Learners:
     first_noise: Noise
     clock: Clock
     budget: StepBudget
-    recorder: Recorder
+    curves: Curves
 
     @property
     def running(self) -> Tensor:
@@ -37,12 +37,12 @@ class Learners:
         rule = scheduled(self.rule, self.clock.steps.get(), self.clock.episodes.get())
         acting = rule.acting(self.memory.values, **self.kept)
         t = self.experience.advance(self.clock, self._noise(), acting, rule.gamma)
-        self.recorder.add_reward(t.reward)
+        self.curves.add_reward(t.reward)
         done = self.state.masked(t.done)
         rule.update(t, self.memory.values, **self.kept)  # the last to see `t`, which it may change in place
         self.clock.tick()
         when(done, self._end_episode)
-        self.recorder.end_step(self.budget.used.get())
+        self.curves.end_step(self.budget.used.get())
         self.budget.end_step()
         self.state.check_settings()
 
@@ -54,7 +54,7 @@ class Learners:
 
     def _end_episode(self, done: Tensor) -> None:
         self.memory.end_episode(done)
-        self.recorder.end_episode(done, self.clock.age())
+        self.curves.end_episode(done, self.clock.age())
         self.clock.end_episode(done)
         self.budget.end_episode(done)
         self.experience.restart(done, self._noise())

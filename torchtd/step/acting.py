@@ -13,15 +13,15 @@ from torchtd.config.sweep import values_of
 from torchtd.envs import Batch
 from torchtd.envs.base import Environment
 from torchtd.errors import SettingError
-from torchtd.experience import Simulation
 from torchtd.features import Features, Space, Table
-from torchtd.job import Settings
 from torchtd.ops.noise import Noise
 from torchtd.ops.primitives import in_range
 from torchtd.ops.state import State
 from torchtd.policies import EpsilonGreedy, Fixed, Policy, check_fixed, within_available
 from torchtd.rules import Rule
 from torchtd.rules.targets import check_target
+from torchtd.step.experience import Simulation
+from torchtd.step.job import Components
 
 
 class Parts(NamedTuple):
@@ -69,7 +69,7 @@ class Acting:
     may_stick: bool
 
     def experience(
-        self, state: State, bound: Settings, learners: np.ndarray, noise: Noise, with_prob: bool
+        self, state: State, bound: Components, learners: np.ndarray, noise: Noise, with_prob: bool
     ) -> Simulation:
         assert bound.env is not None
         policy, limit = bound.policy, bound.max_episode_steps
@@ -78,7 +78,7 @@ class Acting:
     def episodes(self, learners: np.ndarray) -> int:
         return self.budget
 
-    def allowed(self, state: State, bound: Settings, learners: np.ndarray) -> Callable[[Tensor], Tensor] | None:
+    def allowed(self, state: State, bound: Components, learners: np.ndarray) -> Callable[[Tensor], Tensor] | None:
         if bound.env is None or bound.env.available is None:
             return None
         available = bound.env.available.to(state.device)

@@ -27,7 +27,7 @@ def mean_square(values: Tensor, exact: Tensor) -> Tensor:
     return total / torch.full_like(total, values.shape[1])  # CUDA multiplies by a plain number's reciprocal
 
 
-class Recorder:
+class Curves:
     """Each lane sums its own episodes, and adds the sums to its learner's curves when it finishes a bin.
 
     With `exact`, which suits only small tables with one environment, it also takes the RMS error at that moment.
@@ -72,7 +72,7 @@ class Recorder:
         self._state.active = None
         self._hand_over(torch.ones_like(self._bins, dtype=torch.bool))
 
-    def curves(self, bins: slice) -> dict[str, Tensor]:
+    def values(self, bins: slice) -> dict[str, Tensor]:
         """[learner, bin] for each metric. Sums are wide, but a mean needs no more digits than the weights have."""
         totals, dtype = {name: total[:, bins] for name, total in self._totals.items()}, self._state.dtype
 

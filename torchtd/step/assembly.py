@@ -6,7 +6,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchtd.budget import Clock, EpisodeBudget, StepBudget
 from torchtd.config.sweep import Sweep, changed
 from torchtd.errors import SettingError
 from torchtd.features import Network, Table
@@ -14,12 +13,13 @@ from torchtd.memory.memory import Memory, new_weights
 from torchtd.memory.weights import Layout
 from torchtd.ops.noise import Noise, stream_keys
 from torchtd.ops.state import State
-from torchtd.recording import Recorder
 from torchtd.schedules import VisitDecay
-from torchtd.step import Learners
+from torchtd.step.budget import Clock, EpisodeBudget, StepBudget
+from torchtd.step.curves import Curves
+from torchtd.step.learners import Learners
 
 if TYPE_CHECKING:
-    from torchtd.job import Job
+    from torchtd.step.job import Job
 
 
 def assemble(job: "Job", state: State, numbers: np.ndarray, exact: Tensor | None) -> Learners:
@@ -51,11 +51,11 @@ def assemble(job: "Job", state: State, numbers: np.ndarray, exact: Tensor | None
     clock = Clock(state)
     budget = StepBudget(state, clock) if job.unit == "step" else _episode_budget(job, state, clock, numbers)
     experience = job.source.experience(state, bound, numbers, noise, settings.rule.needs_prob)
-    recorder = Recorder(state, job.metrics, job.budget, job.bins, values, exact)
+    curves = Curves(state, job.metrics, job.budget, job.bins, values, exact)
     memory = Memory(values, experience.observation)
     kept = job.settings.rule.memory(memory)
     budget.aim(job.budget)
-    return Learners(state, rule, memory, kept, experience, noise, clock, budget, recorder)
+    return Learners(state, rule, memory, kept, experience, noise, clock, budget, curves)
 
 
 def _episode_budget(job: "Job", state: State, clock: Clock, numbers: np.ndarray) -> EpisodeBudget:

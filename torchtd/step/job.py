@@ -8,21 +8,21 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchtd.assembly import assemble
 from torchtd.config.checks import check_kind
 from torchtd.config.component import Component, given_fields, setting
 from torchtd.config.grid import Grid
 from torchtd.config.sweep import Setting, Sweep, Varying
 from torchtd.envs.base import Environment
 from torchtd.errors import SettingError
-from torchtd.experience import Experience
 from torchtd.features import Features
 from torchtd.ops.noise import Noise
 from torchtd.ops.state import State
 from torchtd.policies import Policy
-from torchtd.recording import bin_end
 from torchtd.rules import Rule
-from torchtd.step import Learners
+from torchtd.step.assembly import assemble
+from torchtd.step.curves import bin_end
+from torchtd.step.experience import Experience
+from torchtd.step.learners import Learners
 
 MAX_BINS = 1_000_000
 # The settings that exact values and errors depend on
@@ -30,7 +30,7 @@ DECIDING = ("env",), ("policy",), ("features",), ("max_episode_steps",), ("rule"
 
 
 @dataclasses.dataclass(frozen=True)
-class Settings(Component):
+class Components(Component):
     """The arguments that may hold sweeps, in the order of the result's axes."""
 
     env: Environment | None
@@ -40,7 +40,7 @@ class Settings(Component):
     init: Setting = setting(0.0)
     max_episode_steps: Any = dataclasses.field(default=None, metadata={"whole": True})
 
-    def checked(self) -> "Settings":
+    def checked(self) -> "Components":
         check_kind("features", self.features, Features, "td.Table()")
         for part in self.env, self.rule, self.policy, self.features:
             if part is not None:
@@ -57,13 +57,13 @@ class Source(Protocol):
     """What training and fitting do differently."""
 
     def experience(
-        self, state: State, bound: Settings, learners: np.ndarray, noise: Noise, with_prob: bool
+        self, state: State, bound: Components, learners: np.ndarray, noise: Noise, with_prob: bool
     ) -> Experience: ...
 
     def episodes(self, learners: np.ndarray) -> np.ndarray | int:
         """The episode budget of each of these learners."""
 
-    def allowed(self, state: State, bound: Settings, learners: np.ndarray) -> Callable[[Tensor], Tensor] | None:
+    def allowed(self, state: State, bound: Components, learners: np.ndarray) -> Callable[[Tensor], Tensor] | None:
         """From observations to the actions that a max may range over, [env, action]; None is all."""
 
     @property
@@ -73,7 +73,7 @@ class Source(Protocol):
 
 @dataclasses.dataclass(frozen=True)
 class Job:
-    settings: Settings
+    settings: Components
     grid: Grid
     source: Source
     n_features: int

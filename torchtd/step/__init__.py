@@ -1,0 +1,1 @@
+"""One transition and its update, for a whole batch of learners."""
