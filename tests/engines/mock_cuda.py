@@ -20,10 +20,11 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 import torchtd as td
 from torchtd.engines import cuda_graphs, graphed
-from torchtd.engines.fused import engine, kernel
+from torchtd.engines.fused import engine
 from torchtd.engines.fused.cuda import driver
-from torchtd.engines.fused.escapes import READERS
-from torchtd.engines.watching import BUILDERS, OperatorMode
+from torchtd.engines.fused.llvm import compiler
+from torchtd.engines.fused.record.escapes import READERS
+from torchtd.engines.purity import BUILDERS, OperatorMode
 from torchtd.ops import device as devices
 from torchtd.step.learners import Learners
 
@@ -63,7 +64,7 @@ class Driver:
         self._tape, self._rng = None, np.random.default_rng(0)
 
     def ptx(self, text):
-        self.sources[image := kernel.ptx(text)] = text
+        self.sources[image := compiler.ptx(text)] = text
         return image
 
     def cuModuleLoadData(self, image):
@@ -77,7 +78,7 @@ class Driver:
         assert all(re.search(r"\.param \.[ub]64 ", parameter) for parameter in entry)
         text = re.sub(r"call i32 @llvm\.nvvm\.read\.ptx\.sreg\.(\w+)\.x\(\)", r"load i32, ptr @\1", self.sources[hmod])
         parameters = re.search(r"define ptx_kernel void @run\((.*)\)", text)[1]
-        code = kernel.MachineCode(text.replace("ptx_kernel", "internal") + GRID.format(parameters=parameters))
+        code = compiler.MachineCode(text.replace("ptx_kernel", "internal") + GRID.format(parameters=parameters))
         kinds = ctypes.c_void_p, ctypes.c_int, ctypes.c_int, *[ctypes.c_ulonglong] * len(entry)
         return self.CUresult.CUDA_SUCCESS, (code, code.function("grid", None, *kinds), len(entry))
 

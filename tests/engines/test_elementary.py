@@ -5,9 +5,9 @@ import ctypes
 import numpy as np
 import pytest
 
-from torchtd.engines.fused import elementary
-from torchtd.engines.fused.builder import Builder, Typed, constant, vector
-from torchtd.engines.fused.kernel import MachineCode
+from torchtd.engines.fused.llvm import libm
+from torchtd.engines.fused.llvm.builder import Builder, Typed, constant, vector
+from torchtd.engines.fused.llvm.compiler import MachineCode
 
 NUMPY_NAMES = {"asin": "arcsin", "acos": "arccos", "atan": "arctan", "atan2": "arctan2", "pow": "power"}
 BINARY = ("atan2", "pow", "fmod")
@@ -19,7 +19,7 @@ def compiled(name, width, *arrays):
     out, *inputs = pointers = [Typed("ptr", f"%p{place}") for place in range(1 + len(arrays))]
     with code.count(constant("i64", 0), constant("i64", len(arrays[0])), width) as (first, _):
         args = [code.load(vector(element, width), code.offset(element, pointer, first)) for pointer in inputs]
-        code.store(elementary.call(code, name, *args), code.offset(element, out, first))
+        code.store(libm.call(code, name, *args), code.offset(element, out, first))
     code.do("ret void")
     machine, result = MachineCode(code.function(f"void @f({', '.join(map(str, pointers))})")), np.zeros_like(arrays[0])
     machine.function("f", None, *[ctypes.c_void_p] * len(pointers))(*(array.ctypes.data for array in (result, *arrays)))
@@ -45,7 +45,7 @@ def arguments(dtype, binary):
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
-@pytest.mark.parametrize("name", elementary.FUNCTIONS)
+@pytest.mark.parametrize("name", libm.FUNCTIONS)
 def test_within_a_few_units_in_the_last_place(name, dtype):
     with np.errstate(all="ignore"):
         inputs = [x * 1 for x in arguments(dtype, name in BINARY)]  # makes every NaN a quiet one

@@ -13,9 +13,10 @@ from torch.testing import assert_close
 
 import torchtd as td
 from torchtd.engines.fused import engine as fused
-from torchtd.engines.fused import kernel, tracer
 from torchtd.engines.fused.cpu import CpuEngine
 from torchtd.engines.fused.cpu import engine as cpu
+from torchtd.engines.fused.llvm import compiler
+from torchtd.engines.fused.lower import events
 from torchtd.engines.fused.recent import Recent
 from torchtd.errors import OutOfRange
 from torchtd.ops.state import State
@@ -278,7 +279,7 @@ def test_bad_values_raise_instead_of_crashing(function, cause):
 def test_a_step_is_lowered_once_for_any_large_table(monkeypatch):
     first, second = torch.arange(5000.0), -torch.arange(5000.0)
     check(lambda x, y, i, j: [first[i * j] + x], rtol=0, atol=0)
-    monkeypatch.setattr(tracer, "_lower", None)
+    monkeypatch.setattr(events, "_lower", None)
     check(lambda x, y, i, j: [second[i * j] + x], rtol=0, atol=0)
 
 
@@ -286,7 +287,7 @@ def test_a_step_that_differs_is_never_taken_for_an_earlier_one():
     small, large = torch.full((6,), 0.25), torch.linspace(0, 0.75, 10_000).view(2, -1)
 
     def program(function):
-        return tuple(tracer.trace(Once(lambda x, y, i, j: [function(x, y, i)], 2)).program.ops)
+        return tuple(events.trace(Once(lambda x, y, i, j: [function(x, y, i)], 2)).program.ops)
 
     changing = [
         lambda x, y, i: x + small,
@@ -331,7 +332,7 @@ def test_a_processor_without_wide_vectors_gives_the_same_bits(monkeypatch):
         return td.train(td.envs.Racetrack(observe="position"), td.Sarsa(lam=0.9), seeds=21, steps=300).values
 
     native = run()
-    monkeypatch.setattr(kernel, "host", lambda: ("", ""))
+    monkeypatch.setattr(compiler, "host", lambda: ("", ""))
     monkeypatch.setattr(fused, "_kernels", Recent())
     assert torch.equal(run(), native)
 

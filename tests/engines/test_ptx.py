@@ -14,9 +14,9 @@ from tests.engines import mock_cuda
 from tests.engines.families import FAMILIES, MDP, SHORT, on_cpu
 from tests.engines.test_lowering import EXACT, ROUNDED, Once
 from torchtd.engines.fused.cuda import emit
-from torchtd.engines.fused.kernel import ptx
-from torchtd.engines.fused.shadow import REGISTER_LIMIT
-from torchtd.engines.fused.tracer import trace
+from torchtd.engines.fused.llvm.compiler import ptx
+from torchtd.engines.fused.lower.events import trace
+from torchtd.engines.fused.lower.shadow import REGISTER_LIMIT
 from torchtd.errors import CannotFuse
 
 needs_ptxas = pytest.mark.skipif(not shutil.which("ptxas"), reason="needs CUDA's ptxas")

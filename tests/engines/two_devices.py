@@ -10,7 +10,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
 from tests.engines import mock_cuda
-from torchtd.engines.watching import BUILDERS, OperatorMode
+from torchtd.engines.purity import BUILDERS, OperatorMode
 
 aten = torch.ops.aten
 CUDA, CPU = torch.device("cuda", 0), torch.device("cpu")

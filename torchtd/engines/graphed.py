@@ -12,7 +12,7 @@ from torch.utils._pytree import tree_leaves
 
 from torchtd.engines import cuda_graphs
 from torchtd.engines.base import Steppable
-from torchtd.engines.watching import BUILDERS, OperatorMode, python_state, python_unchanged
+from torchtd.engines.purity import BUILDERS, OperatorMode, python_state, python_unchanged
 from torchtd.errors import CannotFuse, OutOfRange
 from torchtd.ops import primitives
 from torchtd.ops.primitives import EntryUpdate, Lists, Round, reserve

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from torchtd.engines.base import REPORT_EVERY, Miniature, Steppable
-from torchtd.engines.fused.program import LANES
+from torchtd.engines.fused.ir.program import LANES
+from torchtd.engines.fused.lower.events import trace
 from torchtd.engines.fused.recent import Recent
-from torchtd.engines.fused.tracer import trace
 from torchtd.errors import CannotFuse, OutOfRange
 from torchtd.ops.primitives import reserve
 

@@ -2,11 +2,11 @@
 
 import ctypes
 
-from torchtd.engines.fused.builder import Builder, Typed, constant
-from torchtd.engines.fused.kernel import MachineCode
-from torchtd.engines.fused.lanes import Block
-from torchtd.engines.fused.loops import ENVS, LEARNERS, SCRATCH, Loops
-from torchtd.engines.fused.program import Program
+from torchtd.engines.fused.ir.program import Program
+from torchtd.engines.fused.llvm.builder import Builder, Typed, constant
+from torchtd.engines.fused.llvm.compiler import MachineCode
+from torchtd.engines.fused.llvm.lanes import Block
+from torchtd.engines.fused.llvm.loops import ENVS, LEARNERS, SCRATCH, Loops
 
 # `arrays` holds a pointer and a row width for each array. Threads claim `claim` groups at a time, and run each for
 # at most `limit` steps. A thread returns the group that it was in when it was stopped, or -1 when none was left.

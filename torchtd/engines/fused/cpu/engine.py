@@ -9,8 +9,8 @@ import torch
 from torchtd.engines.base import Miniature, Steppable
 from torchtd.engines.fused.cpu.emit import CONTROL_SIZE, FAULT, NEXT_GROUP, STOP, Kernel
 from torchtd.engines.fused.engine import FusedEngine
-from torchtd.engines.fused.kernel import widest
-from torchtd.engines.fused.program import WRITES, Program
+from torchtd.engines.fused.ir.program import WRITES, Program
+from torchtd.engines.fused.llvm.compiler import widest
 
 MAX_ACCESSES = 3_000  # loads and stores in a kernel, which is what its compile time grows with
 NO_LIMIT = 2**63 - 1

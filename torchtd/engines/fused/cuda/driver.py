@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from torchtd.engines.fused.cuda.emit import NAME, THREADS, Source
-from torchtd.engines.fused.kernel import ptx
+from torchtd.engines.fused.llvm.compiler import ptx
 
 
 class Kernel:

@@ -9,11 +9,11 @@ import itertools
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from torchtd.engines.fused.builder import Builder, Typed, constant
 from torchtd.engines.fused.cuda.sums import SharedBlock
-from torchtd.engines.fused.lanes import Argument, Block
-from torchtd.engines.fused.loops import ENVS, LEARNERS, LIMIT, SCRATCH, Loops
-from torchtd.engines.fused.program import WRITES, Program
+from torchtd.engines.fused.ir.program import WRITES, Program
+from torchtd.engines.fused.llvm.builder import Builder, Typed, constant
+from torchtd.engines.fused.llvm.lanes import Argument, Block
+from torchtd.engines.fused.llvm.loops import ENVS, LEARNERS, LIMIT, SCRATCH, Loops
 from torchtd.errors import CannotFuse
 
 NAME = "run"

@@ -4,10 +4,10 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from torchtd.engines.fused.builder import Typed, constant
-from torchtd.engines.fused.formulas import Number
-from torchtd.engines.fused.lanes import Block
-from torchtd.engines.fused.loops import Loops
+from torchtd.engines.fused.llvm.builder import Typed, constant
+from torchtd.engines.fused.llvm.formulas import Number
+from torchtd.engines.fused.llvm.lanes import Block
+from torchtd.engines.fused.llvm.loops import Loops
 from torchtd.ops import sums as unordered_sums
 
 

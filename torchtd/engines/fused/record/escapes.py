@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from torchtd.engines.fused.tape import Tape
-from torchtd.engines.watching import BUILDERS
+from torchtd.engines.fused.record.tape import Tape
+from torchtd.engines.purity import BUILDERS
 from torchtd.errors import CannotFuse
 from torchtd.ops.primitives import in_range
 

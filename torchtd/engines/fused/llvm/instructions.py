@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 import torch
 
-from torchtd.engines.fused import elementary
-from torchtd.engines.fused.builder import Builder, Typed, constant, element_type
+from torchtd.engines.fused.llvm import libm
+from torchtd.engines.fused.llvm.builder import Builder, Typed, constant, element_type
 
 INTRINSICS = ("sqrt", "fabs", "floor", "ceil", "trunc", "roundeven")
 
@@ -46,8 +46,8 @@ def arithmetic(code: Builder, kind: str, dtype: torch.dtype, operand: torch.dtyp
         return code.shortcut(*args)
     if kind == "neg":
         return code.let(args[0].type, f"fneg {args[0]}")
-    if kind in elementary.FUNCTIONS:
-        return elementary.call(code, kind, *args)
+    if kind in libm.FUNCTIONS:
+        return libm.call(code, kind, *args)
     if kind in INTRINSICS:
         return code.intrinsic(kind, *args)
     return code.binary(BINARY[kind][0 if operand.is_floating_point else 1 if operand.is_signed else 2], *args)

@@ -8,8 +8,8 @@ import contextlib
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from torchtd.engines.fused.builder import Builder, Typed, constant, mangled, numbers, stored_type, vector
-from torchtd.engines.fused.program import Array, ListArrays
+from torchtd.engines.fused.ir.program import Array, ListArrays
+from torchtd.engines.fused.llvm.builder import Builder, Typed, constant, mangled, numbers, stored_type, vector
 from torchtd.ops.primitives import Lists
 
 ALIGNED = constant("i32", 1)  # the alignment argument of the masked intrinsics

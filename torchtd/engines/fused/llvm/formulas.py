@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from torchtd.engines.fused.builder import Builder, Typed, constant
+from torchtd.engines.fused.llvm.builder import Builder, Typed, constant
 
 EXACT_BITS = 1400  # of the constants: more than the largest float64 has before its point, with room to spare
 

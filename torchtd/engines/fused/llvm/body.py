@@ -6,10 +6,10 @@ from collections import ChainMap
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from torchtd.engines.fused.builder import Typed, constant
-from torchtd.engines.fused.instructions import arithmetic, literal
-from torchtd.engines.fused.lanes import RUN, Block
-from torchtd.engines.fused.program import SCOPES, ListArrays, Program
+from torchtd.engines.fused.ir.program import SCOPES, ListArrays, Program
+from torchtd.engines.fused.llvm.builder import Typed, constant
+from torchtd.engines.fused.llvm.instructions import arithmetic, literal
+from torchtd.engines.fused.llvm.lanes import RUN, Block
 
 MOST_ROUNDS = constant("i32", 2**31 - 1)
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
-from torchtd.engines.fused.program import INT32, LANES, Element, Program, Value
+from torchtd.engines.fused.ir.program import INT32, LANES, Element, Program, Value
 from torchtd.errors import CannotFuse
 
 Term = tuple[Value, int, int]  # an index, the size of its axis, and the axis's stride

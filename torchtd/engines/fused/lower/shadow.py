@@ -14,8 +14,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchtd.engines.fused.program import DTYPES, INT32, LANES, Array, Program, Value
-from torchtd.engines.fused.stores import Carried, Pointer, Registers, Term
+from torchtd.engines.fused.ir.program import DTYPES, INT32, LANES, Array, Program, Value
+from torchtd.engines.fused.lower.stores import Carried, Pointer, Registers, Term
 from torchtd.errors import CannotFuse
 from torchtd.ops.state import State
 

@@ -10,8 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchtd.engines.fused.program import LANES
-from torchtd.engines.fused.shadow import UNROLL_LIMIT, address, whole_storage
+from torchtd.engines.fused.ir.program import LANES
+from torchtd.engines.fused.lower.shadow import UNROLL_LIMIT, address, whole_storage
 from torchtd.ops.state import State
 
 SEQUENCES = (list, tuple)

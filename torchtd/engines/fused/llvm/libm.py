@@ -7,8 +7,8 @@ import functools
 import math
 from collections.abc import Callable
 
-from torchtd.engines.fused.builder import Builder, Typed, constant
-from torchtd.engines.fused.formulas import Cell, Number, half_pi, log_two, pieces
+from torchtd.engines.fused.llvm.builder import Builder, Typed, constant
+from torchtd.engines.fused.llvm.formulas import Cell, Number, half_pi, log_two, pieces
 
 WINDOW = 192  # bits of 2 / pi that decide a large angle's remainder
 

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from torchtd.engines.fused.elementary import FUNCTIONS
-from torchtd.engines.fused.program import BOOL, INT32, INT64, Value
+from torchtd.engines.fused.ir.program import BOOL, INT32, INT64, Value
+from torchtd.engines.fused.llvm.libm import FUNCTIONS
 from torchtd.errors import CannotFuse
 
 

@@ -7,11 +7,11 @@ in registers; or one learner, whose environments go through each phase of each s
 import itertools
 from collections.abc import Iterable, Sequence
 
-from torchtd.engines.fused import phases
-from torchtd.engines.fused.body import MOST_ROUNDS, Body, Round
-from torchtd.engines.fused.builder import Builder, Typed, constant, stored_type, vector
-from torchtd.engines.fused.lanes import Argument, Block
-from torchtd.engines.fused.program import Program
+from torchtd.engines.fused.ir import phases
+from torchtd.engines.fused.ir.program import Program
+from torchtd.engines.fused.llvm.body import MOST_ROUNDS, Body, Round
+from torchtd.engines.fused.llvm.builder import Builder, Typed, constant, stored_type, vector
+from torchtd.engines.fused.llvm.lanes import Argument, Block
 
 ZERO = constant("i64", 0)
 LEARNERS, ENVS, LIMIT = (Typed("i64", f"%{name}") for name in ("learners", "envs", "limit"))

@@ -9,10 +9,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchtd.engines.fused import indexing
-from torchtd.engines.fused.operators import ELEMENTWISE, IN_RESULT_DTYPE, MASKS, REDUCTIONS, SCANS, along, tree
-from torchtd.engines.fused.program import Value
-from torchtd.engines.fused.shadow import Shadows, each
+from torchtd.engines.fused.ir.program import Value
+from torchtd.engines.fused.lower import indexing
+from torchtd.engines.fused.lower.scalar_ops import ELEMENTWISE, IN_RESULT_DTYPE, MASKS, REDUCTIONS, SCANS, along, tree
+from torchtd.engines.fused.lower.shadow import Shadows, each
 from torchtd.errors import CannotFuse
 
 IGNORES_VALUES = frozenset(

@@ -6,7 +6,7 @@ operators, which is the same until one of them reads what another writes. There 
 
 import itertools
 
-from torchtd.engines.fused.program import WRITES, Program
+from torchtd.engines.fused.ir.program import WRITES, Program
 
 
 def loops_around(program: Program, number: int) -> tuple[int, ...]:

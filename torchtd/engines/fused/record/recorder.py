@@ -8,13 +8,13 @@ import torch
 from torch import Tensor
 
 from torchtd.engines.base import Steppable
-from torchtd.engines.fused.decompositions import DECOMPOSITIONS
-from torchtd.engines.fused.escapes import Escapes
-from torchtd.engines.fused.lowering import IGNORES_VALUES, lowering_for, tensors_in
-from torchtd.engines.fused.program import LANES
-from torchtd.engines.fused.shadow import whole_storage
-from torchtd.engines.fused.tape import Tape
-from torchtd.engines.watching import OperatorMode, python_unchanged
+from torchtd.engines.fused.ir.program import LANES
+from torchtd.engines.fused.lower.aten import IGNORES_VALUES, lowering_for, tensors_in
+from torchtd.engines.fused.lower.shadow import whole_storage
+from torchtd.engines.fused.record.decompositions import DECOMPOSITIONS
+from torchtd.engines.fused.record.escapes import Escapes
+from torchtd.engines.fused.record.tape import Tape
+from torchtd.engines.purity import OperatorMode, python_unchanged
 from torchtd.errors import CannotFuse
 from torchtd.ops import primitives
 

@@ -7,12 +7,12 @@ import numpy as np
 from torch import Tensor
 
 from torchtd.engines.base import Steppable
-from torchtd.engines.fused.lowering import Call, lowering_for, tensors_in
-from torchtd.engines.fused.program import INT32, LANES, ListArrays, Loop, Program, Value
+from torchtd.engines.fused.ir.program import INT32, LANES, ListArrays, Loop, Program, Value
+from torchtd.engines.fused.lower.aten import Call, lowering_for, tensors_in
+from torchtd.engines.fused.lower.shadow import Shadows, address, each
 from torchtd.engines.fused.recent import Recent
-from torchtd.engines.fused.recorder import record
-from torchtd.engines.fused.shadow import Shadows, address, each
-from torchtd.engines.fused.tape import Tape
+from torchtd.engines.fused.record.recorder import record
+from torchtd.engines.fused.record.tape import Tape
 from torchtd.errors import CannotFuse
 from torchtd.ops.primitives import Hash
 from torchtd.ops.state import State

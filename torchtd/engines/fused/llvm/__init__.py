@@ -1,0 +1,1 @@
+"""Stage 3: write the program as LLVM IR, and compile it."""

@@ -1,0 +1,1 @@
+"""Stage 1: run the step once, and put what it does on a tape."""
