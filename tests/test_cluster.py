@@ -8,7 +8,7 @@ import torch
 import torchtd as td
 from tests.tasks import random_mdp
 from tests.test_sweeps import assert_same
-from torchtd.running import checkpoints
+from torchtd.run import checkpoints
 
 distributed = pytest.importorskip("distributed")
 

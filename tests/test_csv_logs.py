@@ -5,7 +5,7 @@ import pytest
 import torchtd as td
 from tests.tasks import random_mdp
 from tests.test_episodes import arrays
-from torchtd.logs import csv_logs
+from torchtd.episodes import csv_files
 
 CLEAN = "episode,state,reward\nz,30,1\nz,4,-0.5\nz,30,3\na,10,4.5\n"
 SEMICOLONS = CLEAN.replace(",", ";")
@@ -98,7 +98,7 @@ def test_decimal_settles_a_doubt(read):
 
 @pytest.mark.parametrize(("limit", "cause"), [("MAX_BYTES", "larger than"), ("MAX_ROWS", "more than 3 rows")])
 def test_limits(limit, cause, read, monkeypatch):
-    monkeypatch.setattr(csv_logs, limit, 3)
+    monkeypatch.setattr(csv_files, limit, 3)
     with pytest.raises(td.SettingError, match=cause):
         read(CLEAN)
 

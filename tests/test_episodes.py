@@ -5,7 +5,7 @@ import pytest
 import torchtd as td
 from scripts.own_env_and_rule import SlipperyGrid
 from tests.tasks import random_mdp
-from torchtd.logs import rollouts
+from torchtd.run import rollout
 
 CLEAN = pd.DataFrame({"episode": ["z", "z", "z", "a"], "state": [30, 4, 30, 10], "reward": [1, 2, 3, 4.5]})
 
@@ -87,7 +87,7 @@ def test_rollouts_are_seeded_and_average_to_the_exact_value():
 
 
 def test_a_rollout_is_what_a_batch_stepped_by_hand_sees(engine, monkeypatch):
-    monkeypatch.setattr(rollouts, "BUFFERED", 1)  # so that episodes span several collections
+    monkeypatch.setattr(rollout, "BUFFERED", 1)  # so that episodes span several collections
     env = td.envs.RandomWalk(15)
     episodes, batch = td.rollout(env, episodes=7, seed=2, engine=engine), td.envs.Batch(env, 7, seed=2)
     steps = [(batch.obs.tolist(), batch.step()[2].tolist()) for _ in range(episodes.lengths.max())]

@@ -9,7 +9,7 @@ from scipy.sparse import linalg
 import torchtd as td
 from tests.oracles import dense_model
 from tests.tasks import mdp_of, random_mdp
-from torchtd.exact import linear, sweeping
+from torchtd.exact import linear, value_iteration
 from torchtd.exact.greedy import greedy_returns
 from torchtd.exact.linear import bellman_solver
 
@@ -135,7 +135,7 @@ def test_sweeping_and_the_hub_against_factoring_every_transition(crash, gamma, m
         return [td.solve(env, gamma=gamma), td.evaluate(env, policy, gamma=gamma), limited]
 
     swept = answers(env)
-    monkeypatch.setattr(sweeping, "WORTHWHILE", np.inf)
+    monkeypatch.setattr(value_iteration, "WORTHWHILE", np.inf)
     monkeypatch.setattr(linear, "ALWAYS_FACTOR", np.inf)
     for ours, iterated, plain in zip(swept, answers(env), answers(env.model()), strict=True):
         for solution in ours, iterated:

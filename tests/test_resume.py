@@ -22,9 +22,10 @@ from scripts.own_env_and_rule import SlipperyGrid, SurpriseSarsa
 from tests.tasks import random_mdp
 from tests.test_sweeps import assert_same
 from torchtd.errors import NoCheckpoint, NotSaved
-from torchtd.results import storage
-from torchtd.running import checkpoints, planning, trainer
-from torchtd.running.runner import Batch
+from torchtd.results import folder as storage
+from torchtd.run import checkpoints, trainer
+from torchtd.run import plan as planning
+from torchtd.run.shard import Batch
 
 WALK, LONG_WALK, MDP = td.envs.RandomWalk(), td.envs.RandomWalk(99), random_mdp(0)
 RULES = td.Sweep([td.Sarsa(td.Sweep([0.1, 0.5]), lam=0.9), td.MonteCarlo()])

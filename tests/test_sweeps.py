@@ -11,7 +11,7 @@ from numpy.testing import assert_array_equal
 
 import torchtd as td
 from tests.tasks import random_mdp
-from torchtd.running import runner
+from torchtd.run import shard
 
 WALK, MDP = td.envs.RandomWalk(), random_mdp(0)
 ALPHAS = td.Sweep([0.1, 0.5])
@@ -187,7 +187,7 @@ def test_a_frame_has_a_row_for_each_point(tmp_path):
     ],
 )
 def test_every_variant_is_checked_before_any_work(env, rule, cause, monkeypatch):
-    monkeypatch.setattr(runner, "make_engine", None)
+    monkeypatch.setattr(shard, "make_engine", None)
     with pytest.raises(td.SettingError, match=cause):
         td.train(env, rule, steps=1)
 

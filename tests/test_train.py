@@ -10,7 +10,7 @@ from numpy.testing import assert_allclose
 import torchtd as td
 from scripts.own_env_and_rule import SlipperyGrid
 from tests.tasks import random_mdp
-from torchtd.running import runner
+from torchtd.run import shard
 
 WALK, TRACK = td.envs.RandomWalk(), td.envs.Racetrack(observe="position")
 
@@ -133,7 +133,7 @@ def test_an_interrupt_stops_the_threads():
     ],
 )
 def test_bad_settings_get_one_line_before_any_work(call, cause, monkeypatch):
-    monkeypatch.setattr(runner, "make_engine", None)
+    monkeypatch.setattr(shard, "make_engine", None)
     with pytest.raises(td.SettingError, match=cause) as error:
         call()
     assert "\n" not in str(error.value)

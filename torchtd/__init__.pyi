@@ -8,6 +8,7 @@ from . import testing as testing
 from .config.component import setting as setting
 from .config.sweep import Sweep as Sweep
 from .envs.base import Environment as Environment
+from .episodes.episodes import Episodes as Episodes
 from .errors import NeverTerminates as NeverTerminates
 from .errors import SettingError as SettingError
 from .errors import TorchTDError as TorchTDError
@@ -32,9 +33,6 @@ from .features import Polynomial as Polynomial
 from .features import RadialBasis as RadialBasis
 from .features import Table as Table
 from .features import Tiles as Tiles
-from .logs.episodes import Episodes as Episodes
-from .logs.fitting import fit as fit
-from .logs.rollouts import rollout as rollout
 from .memory.memory import Memory as Memory
 from .memory.weights import Weights as Weights
 from .ops.noise import Noise as Noise
@@ -43,9 +41,9 @@ from .policies import Fixed as Fixed
 from .policies import Policy as Policy
 from .policies import Softmax as Softmax
 from .policies import Uniform as Uniform
+from .results.folder import load as load
+from .results.folder import save as save
 from .results.result import Result as Result
-from .results.storage import load as load
-from .results.storage import save as save
 from .rules import GTD2 as GTD2
 from .rules import LSTD as LSTD
 from .rules import TD as TD
@@ -68,8 +66,10 @@ from .rules import Sarsa as Sarsa
 from .rules import TraceRule as TraceRule
 from .rules import Transition as Transition
 from .rules import TreeBackup as TreeBackup
-from .running.resuming import resume as resume
-from .running.training import train as train
+from .run.fit import fit as fit
+from .run.resume import resume as resume
+from .run.rollout import rollout as rollout
+from .run.train import train as train
 from .schedules import ExponentialDecay as ExponentialDecay
 from .schedules import InverseDecay as InverseDecay
 from .schedules import LinearDecay as LinearDecay

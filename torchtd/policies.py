@@ -11,7 +11,7 @@ from torch import Tensor
 from torchtd.config.component import Component, derived, require_single, setting
 from torchtd.config.grid import repeated
 from torchtd.config.sweep import Setting, Varying
-from torchtd.envs import Environment, FiniteMDP
+from torchtd.envs import Environment
 from torchtd.envs.racetrack.outcomes import Outcomes
 from torchtd.errors import SettingError
 from torchtd.ops.noise import Noise
@@ -222,15 +222,3 @@ def within_available(policy: Policy | None, env: Environment | Outcomes) -> Poli
         for obs, action in np.argwhere(policy.table(env.n_observations, env.n_actions) * barred)[:1]:
             raise SettingError(f"policy takes action {action} at observation {obs}, where it is not available")
     return policy
-
-
-def sees_states(policy: Policy, mdp: FiniteMDP | Outcomes) -> bool:
-    """Whether a table is over the model's states, as `td.solve` gives, where the learner would see less."""
-    return isinstance(policy, Fixed) and mdp.n_observations != mdp.n_states == len(policy.probabilities)
-
-
-def table_by_state(policy: Policy, mdp: FiniteMDP | Outcomes) -> np.ndarray:
-    policy = within_available(policy, mdp) or policy
-    if mdp.observations is None or sees_states(policy, mdp):
-        return policy.table(mdp.n_states, mdp.n_actions)
-    return policy.table(mdp.n_observations, mdp.n_actions)[mdp.observations]

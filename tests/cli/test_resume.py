@@ -8,7 +8,7 @@ import torch
 
 import torchtd as td
 from torchtd.cli import main
-from torchtd.running.checkpoints import Checkpoints
+from torchtd.run.checkpoints import Checkpoints
 
 TRAIN = ["train", "mine:Corridor", "q-learning", "--wind", "0,0.3", "--seeds", "2", "--engine", "fused"]
 

@@ -9,7 +9,7 @@ import torchtd as td
 from tests.engines.families import CAR, MDP
 from tests.engines.two_devices import apart, is_away
 from tests.envs.every import every_env
-from torchtd.running import planning
+from torchtd.run import plan as planning
 
 WALK = td.envs.RandomWalk(9)
 BRIEF = {"seeds": 2, "steps": 2, "bins": 2, "engine": "tensor"}

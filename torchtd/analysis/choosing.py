@@ -145,7 +145,7 @@ def best(
 
 
 def _train_again(arguments: dict[str, Any]) -> Result:
-    from torchtd.running.training import train
+    from torchtd.run.train import train
 
     try:
         return train(**arguments)

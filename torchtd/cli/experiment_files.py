@@ -20,7 +20,7 @@ from torchtd.config.grid import Grid, seed_axis
 from torchtd.envs.base import validate_env
 from torchtd.errors import SettingError
 from torchtd.results.options import budget_of
-from torchtd.running.metrics import parse_record
+from torchtd.run.metrics import parse_record
 from torchtd.step.acting import fit_together
 from torchtd.step.job import Components
 

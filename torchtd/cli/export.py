@@ -10,7 +10,7 @@ from torchtd.cli.parsing import Parser
 from torchtd.cli.run import is_experiment
 from torchtd.cli.running import is_begun
 from torchtd.errors import SettingError
-from torchtd.results.exporting import write_csv
+from torchtd.results.tables import write_csv
 
 
 def main(argv: Sequence[str]) -> None:

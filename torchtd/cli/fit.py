@@ -13,8 +13,8 @@ from torchtd.cli.flags import add_fields, add_role, read_with_parts
 from torchtd.cli.options import Fitting, keywords
 from torchtd.cli.output import add_output, add_quiet, folder_for, folder_name, show
 from torchtd.cli.parsing import Parser
-from torchtd.logs.logged import Logged
-from torchtd.results.exporting import write_csv
+from torchtd.results.tables import write_csv
+from torchtd.run.logged import Logged
 
 DESCRIPTION = """Learn values from logged episodes.
 

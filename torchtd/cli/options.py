@@ -12,7 +12,7 @@ from torchtd.config.checks import check_choice
 from torchtd.config.component import choice, given_fields, setting
 from torchtd.config.sweep import is_number
 from torchtd.engines import ENGINES
-from torchtd.running.metrics import METRICS
+from torchtd.run.metrics import METRICS
 
 
 def option(default: Any, help: str) -> Any:

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from torchtd.cli.parsing import Parser
-from torchtd.folders import unused
+from torchtd.results.folder_lock import unused
 
 if TYPE_CHECKING:
     import pandas

@@ -6,7 +6,7 @@ from pathlib import Path
 import torchtd as td
 from torchtd.cli.output import add_output, folder_for, show
 from torchtd.cli.parsing import Parser
-from torchtd.folders import claimed
+from torchtd.results.folder_lock import claimed
 
 
 def main(argv: Sequence[str]) -> None:

@@ -14,9 +14,9 @@ from torchtd.cli.running import add_import, add_oversight, is_begun, oversight, 
 from torchtd.config.component import Component
 from torchtd.config.sweep import changed
 from torchtd.errors import SettingError
-from torchtd.results import storage
-from torchtd.results.describing import BUILT_IN, Unloaded, is_built_in
-from torchtd.running.checkpoints import pending_plan
+from torchtd.results import folder as storage
+from torchtd.results.serialize import BUILT_IN, Unloaded, is_built_in
+from torchtd.run.checkpoints import pending_plan
 
 
 def main(argv: Sequence[str]) -> None:

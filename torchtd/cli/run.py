@@ -15,10 +15,10 @@ from torchtd.cli.options import Training
 from torchtd.cli.output import add_output, folder_for, folder_name, stacked
 from torchtd.cli.parsing import Parser
 from torchtd.cli.running import add_import, add_oversight, is_begun, oversight, report, resumable
-from torchtd.folders import claimed, held
-from torchtd.results.describing import is_built_in
-from torchtd.results.exporting import write_csv
-from torchtd.results.storage import reading
+from torchtd.results.folder import reading
+from torchtd.results.folder_lock import claimed, held
+from torchtd.results.serialize import is_built_in
+from torchtd.results.tables import write_csv
 
 DESCRIPTION = """Train every environment of an experiment file with every rule. Flags override the file.
 

@@ -13,9 +13,9 @@ from torchtd.cli.names import Imports
 from torchtd.cli.output import add_quiet, show
 from torchtd.cli.parsing import Parser
 from torchtd.errors import NoCheckpoint, NotSaved, SettingError
-from torchtd.folders import PLAN, UNFINISHED
-from torchtd.results.exporting import write_csv
-from torchtd.results.storage import RUN
+from torchtd.results.folder import RUN
+from torchtd.results.folder_lock import PLAN, UNFINISHED
+from torchtd.results.tables import write_csv
 
 CONNECT_WITHIN = 10  # seconds
 

@@ -7,7 +7,7 @@ import numpy as np
 from torchtd.exact import graphs
 from torchtd.exact.linear import bellman_solver
 from torchtd.exact.model import Model
-from torchtd.exact.sweeping import Sweeper
+from torchtd.exact.value_iteration import Sweeper
 
 
 def chain_values(chain: Model, gamma: float) -> np.ndarray:

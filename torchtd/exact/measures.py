@@ -8,7 +8,7 @@ from scipy import sparse
 from torch import Tensor
 
 from torchtd.exact.spans import MAX_DENSE, Array, dense, is_partition, scaled_rows
-from torchtd.results.predicting import AT_ONCE
+from torchtd.features.predict import AT_ONCE
 
 Measure = Callable[[Tensor], Tensor]  # from weights [learner, weight] to a number for each, on the CPU
 FEW = 512  # features, up to which an error is reduced to a square matrix

@@ -9,6 +9,7 @@ from torchtd.envs import Environment, FiniteMDP, Racetrack
 from torchtd.envs.base import model_of
 from torchtd.envs.racetrack.outcomes import Outcomes
 from torchtd.envs.racetrack.physics import FINISHED
+from torchtd.policies import Fixed, Policy, within_available
 
 Task = FiniteMDP | Outcomes
 
@@ -108,3 +109,15 @@ class Model:
     def may_leave(self, inside: np.ndarray) -> np.ndarray:
         """[state, action]: whether the pair can go on to a state that is not `inside`."""
         return (self.moves @ (~inside).astype(np.float64) > 0).reshape(self.states, self.actions)
+
+
+def sees_states(policy: Policy, mdp: FiniteMDP | Outcomes) -> bool:
+    """Whether a table is over the model's states, as `td.solve` gives, where the learner would see less."""
+    return isinstance(policy, Fixed) and mdp.n_observations != mdp.n_states == len(policy.probabilities)
+
+
+def table_by_state(policy: Policy, mdp: FiniteMDP | Outcomes) -> np.ndarray:
+    policy = within_available(policy, mdp) or policy
+    if mdp.observations is None or sees_states(policy, mdp):
+        return policy.table(mdp.n_states, mdp.n_actions)
+    return policy.table(mdp.n_observations, mdp.n_actions)[mdp.observations]

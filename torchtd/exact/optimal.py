@@ -6,7 +6,7 @@ from torchtd.errors import NeverTerminates
 from torchtd.exact import graphs
 from torchtd.exact.chains import chain_values
 from torchtd.exact.model import Model
-from torchtd.exact.sweeping import Sweeper
+from torchtd.exact.value_iteration import Sweeper
 
 TIE = 1e-12  # action values this close, relative to the largest value, count as equal
 

@@ -15,10 +15,10 @@ from torchtd.envs import Environment
 from torchtd.envs.base import validate_env
 from torchtd.errors import NeverTerminates, SettingError, warn
 from torchtd.exact.chains import chain_values as chain_values
-from torchtd.exact.model import Model, Task, task_of
+from torchtd.exact.model import Model, Task, table_by_state, task_of
 from torchtd.exact.optimal import optimal_values
 from torchtd.features import Table
-from torchtd.policies import Fixed, Policy, as_policy, check_fixed, table_by_state
+from torchtd.policies import Fixed, Policy, as_policy, check_fixed
 from torchtd.rules import Rule
 from torchtd.step.job import Components
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, TypeAlias
 
 from torchtd.errors import SettingError
-from torchtd.folders import claimed
+from torchtd.results.folder_lock import claimed
 
 if TYPE_CHECKING:
     import pandas

@@ -13,7 +13,7 @@ from torchtd.engines import ENGINES
 from torchtd.envs.base import MAX_STEPS
 from torchtd.errors import SettingError
 from torchtd.ops.device import check_dtype
-from torchtd.results.starting import Start
+from torchtd.results.warm_start import Start
 from torchtd.step.job import MAX_BINS
 
 if TYPE_CHECKING:

@@ -15,7 +15,7 @@ from torchtd.config.checks import check_count, check_kind
 from torchtd.config.grid import Grid
 from torchtd.errors import SettingError
 from torchtd.policies import EpsilonGreedy, Fixed
-from torchtd.results import exporting
+from torchtd.results import tables
 from torchtd.results.options import MAX_ENVS, Options
 from torchtd.results.variant import Variant
 from torchtd.step.job import Components
@@ -206,14 +206,14 @@ class Result:
 
     def to_frame(self, what: str = "curves") -> "pandas.DataFrame":
         """A tidy table: of "curves", with a row for each learner and bin, or of the "summary", with one a learner."""
-        return exporting.frame(self, what)
+        return tables.frame(self, what)
 
     def to_csv(self, path: str | os.PathLike[str], what: str = "curves") -> None:
         """Write `to_frame(what)` as a CSV file."""
-        exporting.write_csv(self.to_frame(what), path)
+        tables.write_csv(self.to_frame(what), path)
 
     def _greedy(self, episodes: int | None) -> np.ndarray:
-        from torchtd.running.greedy_play import played_returns  # it builds on results itself
+        from torchtd.run.greedy_play import played_returns  # it builds on results itself
 
         self._require_actions("greedy_return()")
         found, diverged = np.full((2, self.grid.size), np.nan), self.summary_arrays["diverged"]

@@ -13,7 +13,7 @@ from torchtd.envs import Racetrack
 from torchtd.envs.base import Environment, time_limit
 from torchtd.errors import SettingError
 from torchtd.features import Features, Table
-from torchtd.results.predicting import predict, values_at
+from torchtd.features.predict import predict, values_at
 from torchtd.step.job import Components
 
 GREEDY_HORIZON = 1_000  # steps, where the task has no time limit

@@ -12,10 +12,10 @@ from torchtd.config.grid import repeated
 from torchtd.envs import base
 from torchtd.envs.base import Environment, EnvState, map_state, move, observe, select_state, start
 from torchtd.errors import CannotFuse
-from torchtd.logs.rollouts import CPU, rollout
 from torchtd.ops.device import plain_tensors
 from torchtd.ops.noise import Noise
 from torchtd.policies import Uniform
+from torchtd.run.rollout import CPU, rollout
 from torchtd.testing.contract import BrokenContract, checking
 from torchtd.testing.models import Sample, check_model
 

@@ -19,7 +19,7 @@ from torchtd.ops.state import where_rows
 from torchtd.policies import Policy, Uniform
 from torchtd.results.result import Result
 from torchtd.rules import Rule, Transition
-from torchtd.running.training import train
+from torchtd.run.train import train
 from torchtd.testing.contract import BrokenContract, checking
 
 SEEDS, STEPS, EPISODES, TIME_LIMIT = 12, 16, 3, 5

@@ -11,12 +11,13 @@ from matplotlib.figure import Figure
 from torchtd.config.checks import check_kind, check_seed
 from torchtd.envs import Racetrack
 from torchtd.envs.racetrack.physics import MOVED
+from torchtd.episodes.episodes import Episodes
 from torchtd.errors import SettingError
-from torchtd.logs.episodes import Episodes
+from torchtd.exact.model import table_by_state
 from torchtd.plot.racetrack.cars import Cars, Move
 from torchtd.plot.racetrack.maps import draw_map, map_size
 from torchtd.plot.style import new_figure
-from torchtd.policies import Policy, table_by_state
+from torchtd.policies import Policy
 from torchtd.results.variant import GREEDY_HORIZON
 
 CAR = "#d55e00"

@@ -15,8 +15,9 @@ from torchtd.config.component import require_single
 from torchtd.envs import Racetrack
 from torchtd.envs.racetrack import ACCELERATIONS
 from torchtd.errors import SettingError
+from torchtd.exact.model import table_by_state
 from torchtd.plot.style import axes_or_new, legend
-from torchtd.policies import Policy, table_by_state
+from torchtd.policies import Policy
 
 CELLS = {"wall": "#3b4252", "road": "#f2f2f2", "start": "#56b4e9", "finish": "#009e73"}
 # In the order of ACCELERATIONS: reds slow the car's climb and blues speed it up; darker is further right.

@@ -20,9 +20,9 @@ from torchtd.engines.base import REPORT_EVERY
 from torchtd.errors import forwarded, warn
 from torchtd.ops.device import check_device, free_bytes, plain_tensors
 from torchtd.results.variant import Arrays
-from torchtd.running.gathering import CPU, Part
-from torchtd.running.planning import SLICE_BYTES, USABLE, Plan, busy_size
-from torchtd.running.trainer import Trainer
+from torchtd.run.gather import CPU, Part
+from torchtd.run.plan import SLICE_BYTES, USABLE, Plan, busy_size
+from torchtd.run.trainer import Trainer
 
 SHARDS_A_WORKER = 8  # so that the workers end together, and little is lost with one of them
 AT_ONCE = 3  # shards handed out for each worker's thread

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from torchtd.config.grid import on_device
+from torchtd.episodes.episodes import UNKNOWN, Episodes
 from torchtd.errors import SettingError
 from torchtd.features import Space
-from torchtd.logs.episodes import UNKNOWN, Episodes
 from torchtd.ops.noise import Noise
 from torchtd.ops.state import State
 from torchtd.results.result import logged_actions

@@ -14,7 +14,7 @@ from torchtd.policies import EpsilonGreedy
 from torchtd.results.options import Options, Oversight
 from torchtd.results.variant import GREEDY_HORIZON, Variant
 from torchtd.rules import Rule, Transition
-from torchtd.running.planning import Plan
+from torchtd.run.plan import Plan
 
 
 @dataclasses.dataclass(frozen=True)

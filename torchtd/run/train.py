@@ -11,15 +11,15 @@ from torchtd.config.grid import Grid, seed_axis
 from torchtd.config.sweep import Setting, Sweep
 from torchtd.envs.base import Environment
 from torchtd.features import Features
-from torchtd.folders import claimed
 from torchtd.ops.device import plain_tensors
 from torchtd.policies import Policy
+from torchtd.results.folder_lock import claimed
 from torchtd.results.options import Callback, Options, Oversight, budget_of
 from torchtd.results.result import Result
-from torchtd.results.starting import Start
+from torchtd.results.warm_start import Start
 from torchtd.rules import Rule
-from torchtd.running.executing import execute
-from torchtd.running.planning import Plan
+from torchtd.run.execute import execute
+from torchtd.run.plan import Plan
 from torchtd.step.job import Components
 
 

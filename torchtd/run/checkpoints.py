@@ -17,14 +17,14 @@ from typing import Any
 from safetensors import SafetensorError, safe_open
 
 from torchtd.errors import NoCheckpoint, SettingError
-from torchtd.folders import PLAN, UNFINISHED, flush
-from torchtd.results import storage
-from torchtd.results.describing import Describer, Rebuilder
+from torchtd.results import folder as storage
+from torchtd.results.folder_lock import PLAN, UNFINISHED, flush
 from torchtd.results.result import Result
+from torchtd.results.serialize import Describer, Rebuilder
 from torchtd.results.variant import Arrays
-from torchtd.running.gathering import Part
-from torchtd.running.interrupts import Interrupts
-from torchtd.running.planning import Plan
+from torchtd.run.gather import Part
+from torchtd.run.interrupts import Interrupts
+from torchtd.run.plan import Plan
 
 EVERY = 30.0  # seconds
 TIMES_LONGER = 25  # by default the run goes on this much longer than its last checkpoint took

@@ -12,8 +12,8 @@ from torchtd.memory.weights import Weights
 from torchtd.ops.state import Variable
 from torchtd.results.result import Result
 from torchtd.results.variant import Arrays
-from torchtd.running.gathering import Gathered, Part
-from torchtd.running.progress import progress_bar
+from torchtd.run.gather import Gathered, Part
+from torchtd.run.progress import progress_bar
 from torchtd.step.job import Job
 from torchtd.step.learners import Learners
 

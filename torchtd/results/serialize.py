@@ -14,7 +14,7 @@ from torchtd import envs, features, policies, rules, schedules
 from torchtd.config.component import Component, given_fields
 from torchtd.config.sweep import Sweep, changed, plain
 from torchtd.errors import SettingError, warn
-from torchtd.results.starting import Start
+from torchtd.results.warm_start import Start
 
 BUILT_IN: dict[str, type] = {
     name: kind

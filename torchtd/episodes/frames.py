@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from torchtd.episodes.episodes import UNKNOWN
 from torchtd.errors import SettingError
-from torchtd.logs.episodes import UNKNOWN
 
 OPTIONAL = ("action", "dataset", "t", "prob")
 AT_ENDS = ("terminated", "truncated", "next_action")  # these, and the next state, matter only on an episode's last row

@@ -16,13 +16,13 @@ from torchtd.exact import graphs
 from torchtd.exact.chains import chain_values
 from torchtd.exact.linear import bellman_solver
 from torchtd.exact.measures import Measure, by_group, distance, weighted_error
-from torchtd.exact.model import Model
-from torchtd.exact.shares import long_run_shares
+from torchtd.exact.model import Model, table_by_state
+from torchtd.exact.occupancy import long_run_shares
 from torchtd.exact.spans import Array, Span, dense, feature_matrix, is_partition, require_room, scaled_rows
 from torchtd.exact.values import MAX_HORIZON
 from torchtd.exact.visits import NEGLIGIBLE
-from torchtd.policies import Policy, table_by_state
-from torchtd.results.predicting import AT_ONCE, values_at
+from torchtd.features.predict import AT_ONCE, values_at
+from torchtd.policies import Policy
 from torchtd.step.job import DECIDING, Components
 
 SINGULAR = 1e-12

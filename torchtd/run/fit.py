@@ -12,19 +12,19 @@ from torchtd.config.checks import check_choice, check_count, check_kind
 from torchtd.config.grid import Axis, Grid
 from torchtd.config.sweep import Setting
 from torchtd.engines import ENGINES
+from torchtd.episodes.episodes import Episodes
 from torchtd.errors import SettingError
 from torchtd.features import Features, Table
-from torchtd.logs.episodes import Episodes
-from torchtd.logs.logged import Logged
 from torchtd.ops.device import check_device, check_dtype, plain_tensors
 from torchtd.policies import EpsilonGreedy
-from torchtd.results import storage
+from torchtd.results import folder as storage
 from torchtd.results.result import Result
-from torchtd.results.starting import Start
+from torchtd.results.warm_start import Start
 from torchtd.rules import LSTD, ExpectedSarsa, Rule
-from torchtd.running.gathering import over_variants
-from torchtd.running.metrics import ERRORS, parse_record
-from torchtd.running.runner import engine_for, run
+from torchtd.run.gather import over_variants
+from torchtd.run.logged import Logged
+from torchtd.run.metrics import ERRORS, parse_record
+from torchtd.run.shard import engine_for, run
 from torchtd.step.job import MAX_BINS, Components, Job
 from torchtd.step.learners import Learners
 
@@ -78,7 +78,7 @@ def fit(
         job = _job(settings, grid, source, mode, metrics, check_count("bins", bins, MAX_BINS), start)
         job.miniature(2, 1)  # refuses what would not fit, before anything large is made
         if mode == "batch":
-            from torchtd.logs.settling import settle  # scipy is loaded only here
+            from torchtd.run.batch_update import settle  # scipy is loaded only here
 
             result = settle(job, source, engine, progress)
             settled = result.variants[0]

@@ -14,21 +14,13 @@ from torchtd.config.grid import Grid, seed_axis
 from torchtd.engines import ENGINES, make_engine
 from torchtd.envs import Environment, FiniteMDP
 from torchtd.envs.base import time_limit, validate_env
+from torchtd.episodes.episodes import Episodes
 from torchtd.errors import NeverTerminates, OutOfRange, SettingError
-from torchtd.logs.episodes import Episodes
+from torchtd.exact.model import sees_states, table_by_state
 from torchtd.ops.device import free_bytes, plain_tensors, readable
 from torchtd.ops.noise import Noise
 from torchtd.ops.state import State
-from torchtd.policies import (
-    Fixed,
-    Policy,
-    Uniform,
-    as_policy,
-    check_fixed,
-    sees_states,
-    table_by_state,
-    within_available,
-)
+from torchtd.policies import Fixed, Policy, Uniform, as_policy, check_fixed, within_available
 from torchtd.step.budget import STUCK_AFTER, Clock
 from torchtd.step.experience import Simulation
 

@@ -12,12 +12,12 @@ import numpy as np
 from torchtd.errors import SettingError, warn
 from torchtd.results.result import Result
 from torchtd.results.variant import Arrays
-from torchtd.running.checkpoints import Checkpoints
-from torchtd.running.extending import Earlier
-from torchtd.running.gathering import Gathered, Part
-from torchtd.running.planning import Plan
-from torchtd.running.progress import progress_bar
-from torchtd.running.runner import Batch
+from torchtd.run.checkpoints import Checkpoints
+from torchtd.run.extend import Earlier
+from torchtd.run.gather import Gathered, Part
+from torchtd.run.plan import Plan
+from torchtd.run.progress import progress_bar
+from torchtd.run.shard import Batch
 
 
 def execute(plan: Plan, folder: Path | None = None, earlier: Earlier | None = None) -> Result:
@@ -77,7 +77,7 @@ class _Execution:
         return start.rows(trainer.job.grid.part(part.learners), trainer.shapes) if start else {}
 
     def _run_on(self, client: Any) -> None:
-        from torchtd.running import cluster  # dask is loaded only here
+        from torchtd.run import cluster  # dask is loaded only here
 
         cluster.size_shards(client, self._plan, self._tick)
         arriving = cluster.run_shards(client, self._plan, self._parts(), self._origin, self._tick)

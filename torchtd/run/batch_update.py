@@ -20,14 +20,14 @@ from torchtd.config.sweep import Varying, changed, values_of
 from torchtd.errors import SettingError
 from torchtd.exact.linear import bellman_solver
 from torchtd.features import Table
-from torchtd.logs.logged import Logged
 from torchtd.memory.memory import Memory
 from torchtd.memory.weights import Weights
 from torchtd.policies import EpsilonGreedy, Policy, Softmax
 from torchtd.results.result import Result, logged_actions
 from torchtd.rules import EmphaticTD, ExpectedSarsa, MonteCarlo, OffPolicyTD, Rule, TreeBackup
 from torchtd.rules.targets import chances_among
-from torchtd.running.runner import engine_for, run
+from torchtd.run.logged import Logged
+from torchtd.run.shard import engine_for, run
 from torchtd.step.job import Job
 
 HISTORY = 20  # passes that the acceleration remembers

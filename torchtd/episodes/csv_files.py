@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
+from torchtd.episodes.frames import BadRow, column_name, known_columns, read_frame, refuse
 from torchtd.errors import SettingError
-from torchtd.logs.frames import BadRow, column_name, known_columns, read_frame, refuse
 
 MAX_BYTES = 4 * 10**9
 MAX_ROWS = 50_000_000

@@ -7,7 +7,7 @@ import torch
 
 from torchtd.results.result import Result
 from torchtd.results.variant import Arrays, under
-from torchtd.running.gathering import Part
+from torchtd.run.gather import Part
 from torchtd.step.curves import MEANS
 
 

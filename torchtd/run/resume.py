@@ -11,16 +11,16 @@ import torch
 
 from torchtd.config.sweep import changed
 from torchtd.errors import SettingError, warn
-from torchtd.folders import held
 from torchtd.ops.device import plain_tensors
-from torchtd.results import storage
-from torchtd.results.describing import alike
+from torchtd.results import folder as storage
+from torchtd.results.folder_lock import held
 from torchtd.results.options import Callback, Options, Oversight, budget_of
 from torchtd.results.result import Result
-from torchtd.running.checkpoints import pending_plan
-from torchtd.running.executing import execute
-from torchtd.running.extending import Earlier
-from torchtd.running.planning import Plan
+from torchtd.results.serialize import alike
+from torchtd.run.checkpoints import pending_plan
+from torchtd.run.execute import execute
+from torchtd.run.extend import Earlier
+from torchtd.run.plan import Plan
 
 OWN = ("env", "rule", "policy", "features", "record")
 

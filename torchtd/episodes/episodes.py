@@ -43,7 +43,10 @@ class Episodes:
         Args:
             state: The columns of a continuous state, such as ["x", "y"]. The next state is then `next_x` and `next_y`.
         """
-        from torchtd.logs.frames import coordinates_of, read_frame  # pandas is loaded only here
+        from torchtd.episodes.frames import (
+            coordinates_of,  # pandas is loaded only here
+            read_frame,  # pandas is loaded only here
+        )
 
         return cls(**read_frame(frame, coordinates_of(state)))
 
@@ -56,8 +59,8 @@ class Episodes:
         Args:
             decimal: "." or ",". It is needed only where the numbers leave it in doubt, as 1,000 does.
         """
-        from torchtd.logs.csv_logs import read_log
-        from torchtd.logs.frames import coordinates_of
+        from torchtd.episodes.csv_files import read_log
+        from torchtd.episodes.frames import coordinates_of
 
         return cls(**read_log(path, coordinates_of(state), decimal))
 

@@ -10,8 +10,8 @@ from torch import Tensor
 from torchtd.engines import Engine
 from torchtd.results.options import Options
 from torchtd.results.variant import Arrays, Variant
-from torchtd.running.metrics import ERRORS, error_recording
-from torchtd.running.runner import Batch, Probe, engine_for, first_reading, weights_of
+from torchtd.run.metrics import ERRORS, error_recording
+from torchtd.run.shard import Batch, Probe, engine_for, first_reading, weights_of
 from torchtd.step.job import DECIDING, Job
 
 SUMMARY_BYTES = 64  # of a learner's counters, greedy return and number

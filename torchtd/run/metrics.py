@@ -11,10 +11,10 @@ from torch import Tensor
 from torchtd.config.grid import RESERVED, Grid
 from torchtd.errors import NeverTerminates, SettingError, warn
 from torchtd.features import Table
+from torchtd.features.predict import predict
 from torchtd.memory.entries import DENSE_LIMIT
-from torchtd.results.predicting import predict
 from torchtd.rules import Rule
-from torchtd.running.runner import Probe
+from torchtd.run.shard import Probe
 from torchtd.step.curves import EPISODE_METRICS, mean_square
 from torchtd.step.job import DECIDING, Job
 
@@ -56,7 +56,7 @@ def error_recording(job: Job, required: bool) -> tuple[dict[str, Probe], Tensor 
 def _weighted(job: Job) -> dict[str, Probe]:
     if not (names := [name for name in WEIGHTED if name in job.metrics]):
         return {}
-    from torchtd.exact.prediction import measures  # scipy is loaded only here
+    from torchtd.exact.projection import measures  # scipy is loaded only here
 
     try:
         _require_state_values(job)

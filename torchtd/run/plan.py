@@ -15,12 +15,12 @@ from torchtd.envs.base import time_limit, validate_env
 from torchtd.errors import SettingError
 from torchtd.ops.device import check_device, free_bytes, readable
 from torchtd.policies import as_policy
-from torchtd.results.describing import require_loaded
 from torchtd.results.options import Options, Oversight
+from torchtd.results.serialize import require_loaded
 from torchtd.rules import Rule
-from torchtd.running.gathering import CPU, Part
-from torchtd.running.metrics import parse_record
-from torchtd.running.trainer import SUMMARY_BYTES, Trainer
+from torchtd.run.gather import CPU, Part
+from torchtd.run.metrics import parse_record
+from torchtd.run.trainer import SUMMARY_BYTES, Trainer
 from torchtd.step.acting import Acting, fit_together
 from torchtd.step.job import Components, Job
 

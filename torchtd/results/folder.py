@@ -17,10 +17,10 @@ from safetensors.torch import save_file
 
 from torchtd.config.grid import Axis, Grid
 from torchtd.errors import NotSaved, SettingError
-from torchtd.folders import PLAN, UNFINISHED, claimed, flush, folder_path
-from torchtd.results.describing import Describer, Rebuilder, is_built_in, labels_json
+from torchtd.results.folder_lock import PLAN, UNFINISHED, claimed, flush, folder_path
 from torchtd.results.options import Options
 from torchtd.results.result import Result, check_result
+from torchtd.results.serialize import Describer, Rebuilder, is_built_in, labels_json
 from torchtd.results.variant import Arrays, Variant, under
 from torchtd.step.job import Components
 

@@ -1,0 +1,1 @@
+"""Recorded episodes, and the readers of their tables and files."""

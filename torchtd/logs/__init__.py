@@ -1,1 +1,0 @@
-"""Recorded episodes: reading them, making them, and learning from them."""
