@@ -7,7 +7,7 @@ from numpy.testing import assert_allclose
 import torchtd as td
 from tests import oracles
 from tests.tasks import episodes_of, logged_actions, random_log, random_mdp
-from torchtd.experiments import batch_ab, random_walk
+from torchtd.experiments import batch_ab, sutton_1988
 
 
 def logged(*rows, columns=("episode", "state", "reward")):
@@ -16,7 +16,7 @@ def logged(*rows, columns=("episode", "state", "reward")):
 
 def test_the_blog_posts_table(engine):
     rule = td.TD(alpha=td.Sweep([0, 0.05, 0.1, 0.15, 0.2]))
-    result = td.fit(random_walk.walks(), rule, update="episode", init=0.5, dtype=torch.float64, engine=engine)
+    result = td.fit(sutton_1988.walks(), rule, update="episode", init=0.5, dtype=torch.float64, engine=engine)
     errors = np.sqrt(((result.values.numpy() - np.arange(1, 6) / 6) ** 2).mean(-1))
     assert result.dims == ("alpha", "dataset")
     assert errors.mean(1).round(6).tolist() == [0.235702, 0.175010, 0.131192, 0.103448, 0.091540]
@@ -24,7 +24,7 @@ def test_the_blog_posts_table(engine):
 
 
 def test_repeated_presentation_of_the_blog_posts_walks():
-    errors = random_walk.errors(random_walk.walks(), td.TD(lam=td.Sweep([0, 0.1, 0.3, 0.5, 0.7, 0.9, 1])), "batch")
+    errors = sutton_1988.errors(sutton_1988.walks(), td.TD(lam=td.Sweep([0, 0.1, 0.3, 0.5, 0.7, 0.9, 1])), "batch")
     expected = [0.120981, 0.120700, 0.120789, 0.122269, 0.126856, 0.142112, 0.172312]
     assert errors.mean("dataset").round(6).values.tolist() == expected
 

@@ -9,8 +9,8 @@ from scipy import stats
 
 import torchtd as td
 from torchtd.cli import main
-from torchtd.cli.experiment_files import read_experiment
-from torchtd.cli.names import Imports
+from torchtd.cli.experiment_file import read_experiment
+from torchtd.cli.registry import Imports
 from torchtd.cli.search import Search
 
 WALK = 'episodes = 5\nenv = "random-walk"\n'

@@ -10,7 +10,7 @@ import torch
 import torchtd as td
 from torchtd import rules
 from torchtd.cli import main
-from torchtd.cli.names import ROLES, built_in, kebab
+from torchtd.cli.registry import ROLES, built_in, kebab
 from torchtd.config.component import given_fields
 
 

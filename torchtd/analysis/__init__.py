@@ -1,8 +1,8 @@
 """Numbers from results. A learner that diverged or got stuck makes its setting's number NaN, and is never left out."""
 
-from torchtd.analysis.choosing import Choice, best, sensitivity
 from torchtd.analysis.estimates import difference, estimate, tolerance
 from torchtd.analysis.scores import curve, failed, metrics, score, table
+from torchtd.analysis.selection import Choice, best, sensitivity
 
 __all__ = [
     "Choice",

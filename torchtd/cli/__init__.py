@@ -11,7 +11,7 @@ import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from torchtd.cli.parsing import Parser
+from torchtd.cli.parser import Parser
 from torchtd.errors import TorchTDError
 
 COMMANDS = {
@@ -38,7 +38,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         command = parser.parse_args(argv[:1] or ["--help"]).command
         with warnings.catch_warnings(), _sigterm_interrupts():
             warnings.showwarning = _show_warning
-            importlib.import_module(f"{__name__}.{command}").main(argv[1:])
+            importlib.import_module(f"{__name__}.commands.{command}").main(argv[1:])
     except BrokenPipeError:  # the reader, such as `head`, has had enough
         return 141
     except (TorchTDError, OSError, MemoryError, NotImplementedError) as error:
@@ -68,7 +68,7 @@ def _sigterm_interrupts() -> Iterator[None]:
 
 def _one_line(message: object) -> str:
     text = " ".join(re.sub(r"\x1b\[\d*m", "", str(message)).split())  # Gymnasium colours its warnings
-    names = sys.modules.get(f"{__name__}.names")  # it imports torch, which a mistyped command need not wait for
+    names = sys.modules.get(f"{__name__}.registry")  # it imports torch, which a mistyped command need not wait for
     return names.respelt(text) if names else text
 
 

@@ -6,8 +6,8 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from torchtd.cli.names import ROLES, built_in
-from torchtd.cli.parsing import number
+from torchtd.cli.parser import number
+from torchtd.cli.registry import ROLES, built_in
 from torchtd.config.component import is_real
 from torchtd.errors import SettingError
 

@@ -7,10 +7,10 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
-from torchtd.cli.building import DEFAULT_NAMES, names_in
+from torchtd.cli.components import DEFAULT_NAMES, names_in
 from torchtd.cli.fields import form_of, listed, shown
-from torchtd.cli.names import ROLES, Imports, built_in, is_required, kind_of
-from torchtd.cli.parsing import Parser
+from torchtd.cli.parser import Parser
+from torchtd.cli.registry import ROLES, Imports, built_in, is_required, kind_of
 from torchtd.config.component import given_fields
 from torchtd.errors import SettingError
 

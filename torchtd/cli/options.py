@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from torchtd.cli.building import Builder
+from torchtd.cli.components import Builder
 from torchtd.cli.fields import guessed
 from torchtd.config.checks import check_choice
 from torchtd.config.component import choice, given_fields, setting

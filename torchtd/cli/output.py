@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from torchtd.cli.parsing import Parser
+from torchtd.cli.parser import Parser
 from torchtd.results.folder_lock import unused
 
 if TYPE_CHECKING:

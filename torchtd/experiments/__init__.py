@@ -49,6 +49,7 @@ def find(name: str) -> Callable[[Path, bool | None], Tables]:
         raise SettingError(f"there is no experiment {name!r}; choose from {', '.join(EXPERIMENTS)}")
     words = name.replace(".", "-").split("-")
     module, function = (f"chapter_{words[1]}", "_".join(words)) if "." in name else ("_".join(words), "run")
+    module = "sutton_1988" if name == "random-walk" else module
     return getattr(importlib.import_module(f"{__name__}.{module}"), function)
 
 

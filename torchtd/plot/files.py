@@ -10,7 +10,7 @@ from torchtd import analysis
 from torchtd.analysis.scores import searches, settings_of
 from torchtd.envs import Racetrack
 from torchtd.features import Features
-from torchtd.plot import learning, racetrack, sweeps
+from torchtd.plot import learning_curves, racetrack, sweeps
 from torchtd.plot.style import label_of
 from torchtd.results.result import Result
 
@@ -27,7 +27,7 @@ def write_pictures(result: Result, folder: Path) -> None:
     metrics = analysis.metrics(result)
     for metric in metrics:
         with picture(folder / f"{_file_name(metric)}.png") as figure:
-            learning.curves(result, metric, ax=figure.add_subplot())
+            learning_curves.curves(result, metric, ax=figure.add_subplot())
     if metrics:
         _write_scores(result, folder)
     _write_policy(result, folder)

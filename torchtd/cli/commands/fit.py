@@ -7,12 +7,12 @@ import pandas as pd
 import torch
 
 import torchtd as td
-from torchtd.cli.building import Builder
+from torchtd.cli.components import Builder
 from torchtd.cli.fields import listed
 from torchtd.cli.flags import add_fields, add_role, read_with_parts
 from torchtd.cli.options import Fitting, keywords
 from torchtd.cli.output import add_output, add_quiet, folder_for, folder_name, show
-from torchtd.cli.parsing import Parser
+from torchtd.cli.parser import Parser
 from torchtd.results.tables import write_csv
 from torchtd.run.logged import Logged
 

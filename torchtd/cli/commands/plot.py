@@ -5,7 +5,7 @@ from pathlib import Path
 
 import torchtd as td
 from torchtd.cli.output import add_output, folder_for, show
-from torchtd.cli.parsing import Parser
+from torchtd.cli.parser import Parser
 from torchtd.results.folder_lock import claimed
 
 

@@ -9,9 +9,9 @@ from typing import Any
 
 import torchtd as td
 from torchtd.cli.flags import flag_of
-from torchtd.cli.names import Imports
 from torchtd.cli.output import add_quiet, show
-from torchtd.cli.parsing import Parser
+from torchtd.cli.parser import Parser
+from torchtd.cli.registry import Imports
 from torchtd.errors import NoCheckpoint, NotSaved, SettingError
 from torchtd.results.folder import RUN
 from torchtd.results.folder_lock import PLAN, UNFINISHED

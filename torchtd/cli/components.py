@@ -7,8 +7,8 @@ from typing import Any
 
 import torchtd as td
 from torchtd.cli.fields import SCALARS, form_of, from_text, listed
-from torchtd.cli.names import GYM, PARTS, ROLES, Gym, Imports, Optimal, is_required, kind_of
-from torchtd.cli.parsing import check_keys
+from torchtd.cli.parser import check_keys
+from torchtd.cli.registry import GYM, PARTS, ROLES, Gym, Imports, Optimal, is_required, kind_of
 from torchtd.cli.search import DRAWS, Search
 from torchtd.config.component import given_fields
 from torchtd.config.sweep import is_number

@@ -9,11 +9,11 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from torchtd.cli.building import Builder, names_in, naming
-from torchtd.cli.names import PARTS, Imports, kind_of
+from torchtd.cli.components import Builder, names_in, naming
 from torchtd.cli.options import Training, keywords
 from torchtd.cli.output import folder_name
-from torchtd.cli.parsing import check_keys
+from torchtd.cli.parser import check_keys
+from torchtd.cli.registry import PARTS, Imports, kind_of
 from torchtd.cli.search import Search
 from torchtd.config.component import given_fields
 from torchtd.config.grid import Grid, seed_axis

@@ -7,14 +7,14 @@ from pathlib import Path
 from typing import Any
 
 import torchtd as td
-from torchtd.cli.comparing import Comparison
-from torchtd.cli.experiment_files import BUDGETS, TRAIN_KEYS, Run, read_experiment
+from torchtd.cli.common import add_import, add_oversight, is_begun, oversight, report, resumable
+from torchtd.cli.comparison import Comparison
+from torchtd.cli.experiment_file import BUDGETS, TRAIN_KEYS, Run, read_experiment
 from torchtd.cli.flags import add_fields
-from torchtd.cli.names import PARTS, Imports
 from torchtd.cli.options import Training
 from torchtd.cli.output import add_output, folder_for, folder_name, stacked
-from torchtd.cli.parsing import Parser
-from torchtd.cli.running import add_import, add_oversight, is_begun, oversight, report, resumable
+from torchtd.cli.parser import Parser
+from torchtd.cli.registry import PARTS, Imports
 from torchtd.results.folder import reading
 from torchtd.results.folder_lock import claimed, held
 from torchtd.results.serialize import is_built_in

@@ -5,12 +5,12 @@ from pathlib import Path
 from typing import Any
 
 import torchtd as td
-from torchtd.cli import run
-from torchtd.cli.building import Builder
-from torchtd.cli.names import PARTS, Imports
+from torchtd.cli.commands import run
+from torchtd.cli.common import add_import, add_oversight, is_begun, oversight, report, resumable
+from torchtd.cli.components import Builder
 from torchtd.cli.options import Training, keywords
-from torchtd.cli.parsing import Parser
-from torchtd.cli.running import add_import, add_oversight, is_begun, oversight, report, resumable
+from torchtd.cli.parser import Parser
+from torchtd.cli.registry import PARTS, Imports
 from torchtd.config.component import Component
 from torchtd.config.sweep import changed
 from torchtd.errors import SettingError

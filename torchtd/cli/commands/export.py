@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import torchtd as td
+from torchtd.cli.commands.run import is_experiment
+from torchtd.cli.common import is_begun
 from torchtd.cli.output import stacked
-from torchtd.cli.parsing import Parser
-from torchtd.cli.run import is_experiment
-from torchtd.cli.running import is_begun
+from torchtd.cli.parser import Parser
 from torchtd.errors import SettingError
 from torchtd.results.tables import write_csv
 

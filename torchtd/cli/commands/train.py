@@ -4,13 +4,13 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import torchtd as td
-from torchtd.cli.building import Builder
+from torchtd.cli.common import add_oversight, oversight, report, resumable
+from torchtd.cli.components import Builder
 from torchtd.cli.flags import add_fields, add_role, read_with_parts
-from torchtd.cli.names import PARTS, built_in
 from torchtd.cli.options import Training, keywords
 from torchtd.cli.output import add_output, folder_for, folder_name
-from torchtd.cli.parsing import Parser
-from torchtd.cli.running import add_oversight, oversight, report, resumable
+from torchtd.cli.parser import Parser
+from torchtd.cli.registry import PARTS, built_in
 
 DESCRIPTION = """Train one learner for each combination of settings and seeds.
 

@@ -14,7 +14,7 @@ from typing import Any
 
 import torchtd as td
 from torchtd import envs, features, policies, rules, schedules
-from torchtd.cli.parsing import suggestion
+from torchtd.cli.parser import suggestion
 from torchtd.config.component import given_fields
 from torchtd.config.sweep import Varying
 from torchtd.errors import SettingError

@@ -7,7 +7,7 @@ import numpy as np
 
 import torchtd as td
 from torchtd.analysis.scores import merit, settings_of
-from torchtd.cli.experiment_files import Run
+from torchtd.cli.experiment_file import Run
 from torchtd.config.component import sweeps_in
 
 

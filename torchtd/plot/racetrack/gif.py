@@ -15,8 +15,8 @@ from torchtd.config.checks import check_count, check_kind
 from torchtd.envs import Racetrack
 from torchtd.errors import SettingError
 from torchtd.plot.racetrack.cars import Cars
-from torchtd.plot.racetrack.lines import CAR
 from torchtd.plot.racetrack.maps import by_state, draw_map, map_size
+from torchtd.plot.racetrack.paths import CAR
 from torchtd.policies import greedy
 from torchtd.results.result import Result
 

@@ -6,10 +6,10 @@ from pathlib import Path
 import pandas as pd
 
 import torchtd as td
-from torchtd.cli.building import Builder
+from torchtd.cli.components import Builder
 from torchtd.cli.flags import add_role, read_with_parts
 from torchtd.cli.output import ROWS, add_output, show
-from torchtd.cli.parsing import Parser
+from torchtd.cli.parser import Parser
 from torchtd.config.component import require_single
 from torchtd.results.folder_lock import claimed
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from torchtd.cli.output import add_output, add_quiet, folder_for, show
-from torchtd.cli.parsing import Parser
+from torchtd.cli.parser import Parser
 from torchtd.errors import TorchTDError
 from torchtd.experiments import EXPERIMENTS, Tables, reproduce
 from torchtd.experiments.gallery import INDEX, gallery
