@@ -3,7 +3,7 @@ import torch
 from numpy.testing import assert_allclose
 
 import torchtd as td
-from tests.tasks import mdp_of
+from tests.support.tasks import mdp_of
 from torchtd.config.grid import repeated
 
 COUNT, CPU = 100_000, torch.device("cpu")

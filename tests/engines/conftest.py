@@ -2,7 +2,7 @@ import pytest
 import torch
 
 import torchtd as td
-from tests.engines import mock_cuda
+from tests.support import mock_cuda
 
 
 @pytest.fixture

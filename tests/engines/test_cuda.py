@@ -10,8 +10,9 @@ import torch
 from numpy.testing import assert_allclose
 
 import torchtd as td
-from tests.engines import mock_cuda, test_loops
-from tests.engines.families import FAMILIES, MDP, SHORT, on_cpu
+from tests.engines import test_loops
+from tests.support import mock_cuda
+from tests.support.families import FAMILIES, MDP, SHORT, on_cpu
 from torchtd.engines import make_engine
 from torchtd.engines.fused import engine as fused
 from torchtd.errors import OutOfRange

@@ -10,9 +10,9 @@ import pytest
 import torch
 
 import torchtd as td
-from tests.engines import mock_cuda
-from tests.engines.families import FAMILIES, MDP, SHORT, on_cpu
 from tests.engines.test_lowering import EXACT, ROUNDED, Once
+from tests.support import mock_cuda
+from tests.support.families import FAMILIES, MDP, SHORT, on_cpu
 from torchtd.engines.fused.cuda import emit
 from torchtd.engines.fused.llvm.compiler import ptx
 from torchtd.engines.fused.lower.events import trace

@@ -6,9 +6,9 @@ import torch
 from numpy.testing import assert_allclose
 
 import torchtd as td
-from tests.engines.families import CAR, MDP
-from tests.engines.two_devices import apart, is_away
-from tests.envs.every import every_env
+from tests.support.every_env import every_env
+from tests.support.families import CAR, MDP
+from tests.support.two_devices import apart, is_away
 from torchtd.run import plan as planning
 
 WALK = td.envs.RandomWalk(9)

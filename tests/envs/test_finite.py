@@ -6,7 +6,7 @@ import torch
 from numpy.testing import assert_allclose
 
 import torchtd as td
-from tests.tasks import mdp_of, random_mdp
+from tests.support.tasks import mdp_of, random_mdp
 
 
 @pytest.mark.parametrize("seed", range(3))

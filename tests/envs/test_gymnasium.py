@@ -7,7 +7,7 @@ import torch
 from numpy.testing import assert_allclose, assert_array_equal
 
 import torchtd as td
-from tests.envs.every import every_env
+from tests.support.every_env import every_env
 from torchtd.config.grid import repeated
 from torchtd.envs import FiniteMDP
 

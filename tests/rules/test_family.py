@@ -9,9 +9,9 @@ import torch
 from numpy.testing import assert_allclose
 
 import torchtd as td
-from tests.rules import cases, textbook
-from tests.rules.cases import ACTIONS, GAMMA, INIT, ROWS, RULES, STATES, check_training
-from tests.tasks import episodes_of, random_log, random_mdp, spied
+from tests.support import cases, textbook
+from tests.support.cases import ACTIONS, GAMMA, INIT, ROWS, RULES, STATES, check_training
+from tests.support.tasks import episodes_of, random_log, random_mdp, spied
 
 EXACT = {"dtype": torch.float64, "engine": "tensor"}
 

@@ -8,9 +8,9 @@ import torch
 from numpy.testing import assert_allclose
 
 import torchtd as td
-from tests.rules import cases, textbook
-from tests.rules.cases import ACTIONS, BEHAVIOUR, ENV, FIXED, GAMMA, INIT, ROWS, RULES, STATES
-from tests.tasks import episodes_of, random_log, random_mdp, same_bits
+from tests.support import cases, textbook
+from tests.support.cases import ACTIONS, BEHAVIOUR, ENV, FIXED, GAMMA, INIT, ROWS, RULES, STATES
+from tests.support.tasks import episodes_of, random_log, random_mdp, same_bits
 
 STEPS = random_log(7, STATES, ACTIONS, (5, 11, 1, 8))
 LOG = episodes_of([step._replace(prob=0.4) for step in STEPS], STATES, ACTIONS)

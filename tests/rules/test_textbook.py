@@ -6,8 +6,8 @@ import torch
 from numpy.testing import assert_allclose
 
 import torchtd as td
-from tests import oracles
-from tests.tasks import episodes_of, logged_actions, mdp_of, random_log, random_mdp, spied
+from tests.support import oracles
+from tests.support.tasks import episodes_of, logged_actions, mdp_of, random_log, random_mdp, spied
 
 RULES = {"td": td.TD, "sarsa": td.Sarsa, "q": td.QLearning}
 ACTIONS, INIT, LENGTHS = 3, 0.25, (1, 7, 130, 2, 40, 15)

@@ -3,8 +3,8 @@ import pandas as pd
 import pytest
 
 import torchtd as td
-from tests.tasks import random_mdp
-from tests.test_episodes import arrays
+from tests.episodes.test_episodes import arrays
+from tests.support.tasks import random_mdp
 from torchtd.episodes import csv_files
 
 CLEAN = "episode,state,reward\nz,30,1\nz,4,-0.5\nz,30,3\na,10,4.5\n"

@@ -11,7 +11,7 @@ from matplotlib import pyplot
 import torchtd as td
 from torchtd.cli import main
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 PAGES = ["README.md", *sorted(f"docs/{page.name}" for page in (ROOT / "docs").glob("*.md"))]
 
 

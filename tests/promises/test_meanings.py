@@ -9,8 +9,8 @@ import torch
 from numpy.testing import assert_allclose
 
 import torchtd as td
-from tests import oracles
-from tests.tasks import episodes_of, mdp_of, random_log, random_mdp, same_bits, spied
+from tests.support import oracles
+from tests.support.tasks import episodes_of, mdp_of, random_log, random_mdp, same_bits, spied
 from torchtd.engines.fused import engine as fused
 from torchtd.step import budget
 

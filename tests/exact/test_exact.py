@@ -7,8 +7,8 @@ from scipy import sparse
 from scipy.sparse import linalg
 
 import torchtd as td
-from tests.oracles import dense_model
-from tests.tasks import mdp_of, random_mdp
+from tests.support.oracles import dense_model
+from tests.support.tasks import mdp_of, random_mdp
 from torchtd.exact import linear, value_iteration
 from torchtd.exact.greedy import greedy_returns
 from torchtd.exact.linear import bellman_solver

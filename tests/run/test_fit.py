@@ -5,8 +5,8 @@ import torch
 from numpy.testing import assert_allclose
 
 import torchtd as td
-from tests import oracles
-from tests.tasks import episodes_of, logged_actions, random_log, random_mdp
+from tests.support import oracles
+from tests.support.tasks import episodes_of, logged_actions, random_log, random_mdp
 from torchtd.experiments import batch_ab, sutton_1988
 
 

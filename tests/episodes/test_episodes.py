@@ -4,7 +4,7 @@ import pytest
 
 import torchtd as td
 from scripts.own_env_and_rule import SlipperyGrid
-from tests.tasks import random_mdp
+from tests.support.tasks import random_mdp
 from torchtd.run import rollout
 
 CLEAN = pd.DataFrame({"episode": ["z", "z", "z", "a"], "state": [30, 4, 30, 10], "reward": [1, 2, 3, 4.5]})

@@ -10,18 +10,11 @@ import torch
 from numpy.testing import assert_array_equal
 
 import torchtd as td
-from tests.tasks import random_mdp
+from tests.support.tasks import assert_same, random_mdp
 from torchtd.run import shard
 
 WALK, MDP = td.envs.RandomWalk(), random_mdp(0)
 ALPHAS = td.Sweep([0.1, 0.5])
-
-
-def assert_same(result, alone):
-    assert torch.equal(result.weights, alone.weights)
-    assert result.summary.reset_coords(drop=True).equals(alone.summary.reset_coords(drop=True))
-    for name, curve in alone.curve_arrays.items():
-        assert_array_equal(result.curve_arrays[name], curve)
 
 
 @dataclasses.dataclass(frozen=True)

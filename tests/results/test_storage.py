@@ -9,7 +9,7 @@ import xarray
 
 import torchtd as td
 from scripts.own_env_and_rule import SlipperyGrid, SurpriseSarsa
-from tests.tasks import random_mdp
+from tests.support.tasks import random_mdp
 from torchtd.errors import NotSaved
 from torchtd.experiments import batch_ab
 from torchtd.results import folder as storage
@@ -110,7 +110,7 @@ def test_every_file_has_the_usual_permissions(tmp_path):
 
 def test_a_folder_of_format_1_still_loads():
     """`td.train(**FORMAT_1, out=folder)` wrote it."""
-    folder = Path(__file__).parent / "data" / "format-1"
+    folder = Path(__file__).parents[1] / "data" / "format-1"
     loaded, again = td.load(folder), td.train(**FORMAT_1, engine="tensor")
     assert loaded.coords == {"n": [3, 5], "rule": ["TD", "MonteCarlo"], "alpha": [0.1, 0.5], "seed": [4, 7]}
     assert loaded.arguments().items() >= FORMAT_1.items()

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import torchtd as td
-from tests.envs.every import every_env
+from tests.support.every_env import every_env
 from torchtd.testing import BrokenContract, check_env
 
 

@@ -11,7 +11,7 @@ from numpy.testing import assert_allclose
 
 import torchtd as td
 from scripts.own_env_and_rule import SlipperyGrid, SurpriseSarsa
-from tests.tasks import random_mdp, spied
+from tests.support.tasks import random_mdp, spied
 from torchtd.errors import CannotFuse, OutOfRange
 
 

@@ -8,8 +8,8 @@ import torch
 from numpy.testing import assert_allclose
 
 import torchtd as td
-from tests.rules import textbook
-from tests.tasks import logged_actions, random_mdp, same_bits, spied
+from tests.support import textbook
+from tests.support.tasks import logged_actions, random_mdp, same_bits, spied
 
 STATES, ACTIONS, ALPHA, GAMMA, LAM, BETA, INIT = 7, 3, 0.07, 0.9, 0.6, 0.05, 0.25
 ENV = random_mdp(11, STATES, ACTIONS, gamma=GAMMA)

@@ -5,7 +5,7 @@ import torch
 from scipy import stats
 
 import torchtd as td
-from tests.oracles import splitmix64
+from tests.support.oracles import splitmix64
 from torchtd.ops import noise
 
 

@@ -6,8 +6,7 @@ import pytest
 import torch
 
 import torchtd as td
-from tests.tasks import random_mdp
-from tests.test_sweeps import assert_same
+from tests.support.tasks import assert_same, random_mdp
 from torchtd.run import checkpoints
 
 distributed = pytest.importorskip("distributed")

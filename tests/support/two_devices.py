@@ -9,7 +9,7 @@ from torch._C import _functorch
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
-from tests.engines import mock_cuda
+from tests.support import mock_cuda
 from torchtd.engines.purity import BUILDERS, OperatorMode
 
 aten = torch.ops.aten

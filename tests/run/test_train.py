@@ -9,7 +9,7 @@ from numpy.testing import assert_allclose
 
 import torchtd as td
 from scripts.own_env_and_rule import SlipperyGrid
-from tests.tasks import random_mdp
+from tests.support.tasks import random_mdp
 from torchtd.run import shard
 
 WALK, TRACK = td.envs.RandomWalk(), td.envs.Racetrack(observe="position")

@@ -19,8 +19,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import torchtd as td
 from scripts.own_env_and_rule import SlipperyGrid, SurpriseSarsa
-from tests.tasks import random_mdp
-from tests.test_sweeps import assert_same
+from tests.support.tasks import assert_same, random_mdp
 from torchtd.errors import NoCheckpoint, NotSaved
 from torchtd.results import folder as storage
 from torchtd.run import checkpoints, trainer

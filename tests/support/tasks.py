@@ -5,9 +5,10 @@ import dataclasses
 import numpy as np
 import pandas as pd
 import torch
+from numpy.testing import assert_array_equal
 
 import torchtd as td
-from tests.oracles import Step
+from tests.support.oracles import Step
 
 
 def random_mdp(seed, states=12, actions=3, ending=0.1, **options):
@@ -91,3 +92,10 @@ def spied(env, rule, **options):
 
 def same_bits(a, b):
     return torch.equal(a.isnan(), b.isnan()) and torch.equal(a.nan_to_num(), b.nan_to_num())
+
+
+def assert_same(result, alone):
+    assert torch.equal(result.weights, alone.weights)
+    assert result.summary.reset_coords(drop=True).equals(alone.summary.reset_coords(drop=True))
+    for name, curve in alone.curve_arrays.items():
+        assert_array_equal(result.curve_arrays[name], curve)
