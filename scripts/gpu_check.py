@@ -50,7 +50,7 @@ def main():
         parser.error(f"there is no workload {unknown}")
     deadline = time.monotonic() + 60 * arguments.minutes
 
-    probe = f"import torchtd.ops.device as devices; devices.check_device({arguments.device!r})"
+    probe = f"import torchtd.ops.devices as devices; devices.check_device({arguments.device!r})"
     if not run(["-c", probe], RUN_SECONDS, stderr=subprocess.DEVNULL):
         parser.error(f"torch finds no device {arguments.device!r}")
     tests = [

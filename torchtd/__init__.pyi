@@ -41,9 +41,9 @@ from .policies import Fixed as Fixed
 from .policies import Policy as Policy
 from .policies import Softmax as Softmax
 from .policies import Uniform as Uniform
-from .results.folder import load as load
-from .results.folder import save as save
 from .results.result import Result as Result
+from .results.storage import load as load
+from .results.storage import save as save
 from .rules import GTD2 as GTD2
 from .rules import LSTD as LSTD
 from .rules import TD as TD

@@ -16,7 +16,7 @@ from tests.support.families import FAMILIES, MDP, SHORT, on_cpu
 from torchtd.engines import make_engine
 from torchtd.engines.fused import engine as fused
 from torchtd.errors import OutOfRange
-from torchtd.ops import sums as unordered_sums
+from torchtd.ops import unordered_sums
 
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 WALK = td.envs.RandomWalk(60)

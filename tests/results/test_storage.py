@@ -12,7 +12,7 @@ from scripts.own_env_and_rule import SlipperyGrid, SurpriseSarsa
 from tests.support.tasks import random_mdp
 from torchtd.errors import NotSaved
 from torchtd.experiments import batch_ab
-from torchtd.results import folder as storage
+from torchtd.results import storage
 
 SCHEDULED = td.EpsilonGreedy(td.LinearDecay(1, td.Sweep([0, 0.1]), steps=20))
 FEATURES = td.Sweep([td.Tiles(2, 2), td.Matrix(torch.eye(5)), td.Fourier(td.Sweep([1, 2]))])

@@ -21,7 +21,7 @@ import torchtd as td
 from scripts.own_env_and_rule import SlipperyGrid, SurpriseSarsa
 from tests.support.tasks import assert_same, random_mdp
 from torchtd.errors import NoCheckpoint, NotSaved
-from torchtd.results import folder as storage
+from torchtd.results import storage
 from torchtd.run import checkpoints, trainer
 from torchtd.run import plan as planning
 from torchtd.run.shard import Batch

@@ -25,7 +25,7 @@ from torchtd.engines.fused.cuda import driver
 from torchtd.engines.fused.llvm import compiler
 from torchtd.engines.fused.record.escapes import READERS
 from torchtd.engines.purity import BUILDERS, OperatorMode
-from torchtd.ops import device as devices
+from torchtd.ops import devices
 from torchtd.step.learners import Learners
 
 STREAM = 0xABC0

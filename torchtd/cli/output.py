@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from torchtd.cli.parser import Parser
-from torchtd.results.folder_lock import unused
+from torchtd.results.folders import unused
 
 if TYPE_CHECKING:
     import pandas

@@ -10,9 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchtd.config.axes import RESERVED as RESERVED
-from torchtd.config.axes import Axis as Axis
-from torchtd.config.axes import swept_axes
+from torchtd.config.axes import Axis, swept_axes
 from torchtd.config.checks import check_count, check_seed
 from torchtd.config.component import Component, FieldPath, narrowed, replace_settings
 from torchtd.config.sweep import Setting, Sweep, changed, plain

@@ -5,7 +5,7 @@ import torch
 from torchtd.engines.base import Engine, Miniature
 from torchtd.engines.tensor import TensorEngine
 from torchtd.errors import CannotFuse, warn
-from torchtd.ops import device as devices
+from torchtd.ops import devices
 
 __all__ = ["ENGINES", "Engine", "make_engine"]
 

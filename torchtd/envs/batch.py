@@ -8,7 +8,7 @@ from torchtd.config.component import require_single
 from torchtd.config.grid import repeated
 from torchtd.envs.base import MAX_STEPS, Environment, move, observe, select_state, start, time_limit, validate_env
 from torchtd.errors import SettingError
-from torchtd.ops.device import check_device, check_dtype
+from torchtd.ops.devices import check_device, check_dtype
 from torchtd.ops.noise import Noise
 from torchtd.ops.primitives import in_range, when
 

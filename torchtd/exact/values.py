@@ -14,7 +14,7 @@ from torchtd.config.sweep import Sweep, is_number
 from torchtd.envs import Environment
 from torchtd.envs.base import validate_env
 from torchtd.errors import NeverTerminates, SettingError, warn
-from torchtd.exact.chains import chain_values as chain_values
+from torchtd.exact.chains import chain_values
 from torchtd.exact.model import Model, Task, table_by_state, task_of
 from torchtd.exact.optimal import optimal_values
 from torchtd.features import Table

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, TypeAlias
 
 from torchtd.errors import SettingError
-from torchtd.results.folder_lock import claimed
+from torchtd.results.folders import claimed
 
 if TYPE_CHECKING:
     import pandas

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from torchtd.experiments import EXPERIMENTS, Tables, reproduce
-from torchtd.results.folder_lock import claimed
+from torchtd.results.folders import claimed
 
 INDEX = "index.html"
 HEAD = """<!doctype html>

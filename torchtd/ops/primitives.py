@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from torchtd.errors import OutOfRange, SettingError
-from torchtd.ops.device import free_bytes, readable
+from torchtd.ops.devices import free_bytes, readable
 from torchtd.ops.state import State
 
 # (keys, live, *columns) -> new columns, all [lane, entry]. It must change nothing where `live` is false.

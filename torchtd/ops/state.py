@@ -8,9 +8,8 @@ import torch
 from torch import Tensor
 
 from torchtd.errors import SettingError
-from torchtd.ops import device as devices
-from torchtd.ops import sums as unordered_sums
-from torchtd.ops.device import free_bytes, readable
+from torchtd.ops import devices, unordered_sums
+from torchtd.ops.devices import free_bytes, readable
 
 CACHE_LINE = 64  # bytes. A vector that straddles two is slower to store
 

@@ -12,7 +12,7 @@ from torchtd.config.sweep import Sweep, is_number
 from torchtd.engines import ENGINES
 from torchtd.envs.base import MAX_STEPS
 from torchtd.errors import SettingError
-from torchtd.ops.device import check_dtype
+from torchtd.ops.devices import check_dtype
 from torchtd.results.warm_start import Start
 from torchtd.step.job import MAX_BINS
 

@@ -8,8 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from torchtd.config.axes import Axis
 from torchtd.config.component import Component
-from torchtd.config.grid import Axis, Grid, Places
+from torchtd.config.grid import Grid, Places
 from torchtd.errors import SettingError
 from torchtd.results.variant import Variant
 

@@ -17,8 +17,8 @@ from typing import Any
 from safetensors import SafetensorError, safe_open
 
 from torchtd.errors import NoCheckpoint, SettingError
-from torchtd.results import folder as storage
-from torchtd.results.folder_lock import PLAN, UNFINISHED, flush
+from torchtd.results import storage
+from torchtd.results.folders import PLAN, UNFINISHED, flush
 from torchtd.results.result import Result
 from torchtd.results.serialize import Describer, Rebuilder
 from torchtd.results.variant import Arrays

@@ -18,7 +18,7 @@ from distributed.protocol import pickle  # it can send classes that exist in a s
 
 from torchtd.engines.base import REPORT_EVERY
 from torchtd.errors import forwarded, warn
-from torchtd.ops.device import check_device, free_bytes, plain_tensors
+from torchtd.ops.devices import check_device, free_bytes, plain_tensors
 from torchtd.results.variant import Arrays
 from torchtd.run.gather import CPU, Part
 from torchtd.run.plan import SLICE_BYTES, USABLE, Plan, busy_size

@@ -8,16 +8,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from torchtd.config.axes import Axis
 from torchtd.config.checks import check_choice, check_count, check_kind
-from torchtd.config.grid import Axis, Grid
+from torchtd.config.grid import Grid
 from torchtd.config.sweep import Setting
 from torchtd.engines import ENGINES
 from torchtd.episodes.episodes import Episodes
 from torchtd.errors import SettingError
 from torchtd.features import Features, Table
-from torchtd.ops.device import check_device, check_dtype, plain_tensors
+from torchtd.ops.devices import check_device, check_dtype, plain_tensors
 from torchtd.policies import EpsilonGreedy
-from torchtd.results import folder as storage
+from torchtd.results import storage
 from torchtd.results.result import Result
 from torchtd.results.warm_start import Start
 from torchtd.rules import LSTD, ExpectedSarsa, Rule

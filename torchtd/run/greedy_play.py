@@ -8,7 +8,7 @@ import numpy as np
 from torchtd.config.sweep import changed
 from torchtd.memory.memory import Memory
 from torchtd.memory.weights import Weights
-from torchtd.ops.device import plain_tensors
+from torchtd.ops.devices import plain_tensors
 from torchtd.ops.state import Variable
 from torchtd.policies import EpsilonGreedy
 from torchtd.results.options import Options, Oversight

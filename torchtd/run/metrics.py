@@ -8,7 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchtd.config.grid import RESERVED, Grid
+from torchtd.config.axes import RESERVED
+from torchtd.config.grid import Grid
 from torchtd.errors import NeverTerminates, SettingError, warn
 from torchtd.features import Table
 from torchtd.features.predict import predict

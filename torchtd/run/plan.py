@@ -13,7 +13,7 @@ from torchtd.config.grid import Grid
 from torchtd.config.sweep import Sweep, changed, same, values_of
 from torchtd.envs.base import time_limit, validate_env
 from torchtd.errors import SettingError
-from torchtd.ops.device import check_device, free_bytes, readable
+from torchtd.ops.devices import check_device, free_bytes, readable
 from torchtd.policies import as_policy
 from torchtd.results.options import Options, Oversight
 from torchtd.results.serialize import require_loaded

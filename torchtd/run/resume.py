@@ -11,9 +11,9 @@ import torch
 
 from torchtd.config.sweep import changed
 from torchtd.errors import SettingError, warn
-from torchtd.ops.device import plain_tensors
-from torchtd.results import folder as storage
-from torchtd.results.folder_lock import held
+from torchtd.ops.devices import plain_tensors
+from torchtd.results import storage
+from torchtd.results.folders import held
 from torchtd.results.options import Callback, Options, Oversight, budget_of
 from torchtd.results.result import Result
 from torchtd.results.serialize import alike

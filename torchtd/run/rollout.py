@@ -17,7 +17,7 @@ from torchtd.envs.base import time_limit, validate_env
 from torchtd.episodes.episodes import Episodes
 from torchtd.errors import NeverTerminates, OutOfRange, SettingError
 from torchtd.exact.model import sees_states, table_by_state
-from torchtd.ops.device import free_bytes, plain_tensors, readable
+from torchtd.ops.devices import free_bytes, plain_tensors, readable
 from torchtd.ops.noise import Noise
 from torchtd.ops.state import State
 from torchtd.policies import Fixed, Policy, Uniform, as_policy, check_fixed, within_available

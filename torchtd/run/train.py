@@ -11,9 +11,9 @@ from torchtd.config.grid import Grid, seed_axis
 from torchtd.config.sweep import Setting, Sweep
 from torchtd.envs.base import Environment
 from torchtd.features import Features
-from torchtd.ops.device import plain_tensors
+from torchtd.ops.devices import plain_tensors
 from torchtd.policies import Policy
-from torchtd.results.folder_lock import claimed
+from torchtd.results.folders import claimed
 from torchtd.results.options import Callback, Options, Oversight, budget_of
 from torchtd.results.result import Result
 from torchtd.results.warm_start import Start

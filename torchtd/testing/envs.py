@@ -12,7 +12,7 @@ from torchtd.config.grid import repeated
 from torchtd.envs import base
 from torchtd.envs.base import Environment, EnvState, map_state, move, observe, select_state, start
 from torchtd.errors import CannotFuse
-from torchtd.ops.device import plain_tensors
+from torchtd.ops.devices import plain_tensors
 from torchtd.ops.noise import Noise
 from torchtd.policies import Uniform
 from torchtd.run.rollout import CPU, rollout

@@ -14,7 +14,7 @@ from torchtd.config.sweep import changed
 from torchtd.envs import Environment, FiniteMDP
 from torchtd.errors import CannotFuse, OutOfRange
 from torchtd.features import Features
-from torchtd.ops.device import plain_tensors
+from torchtd.ops.devices import plain_tensors
 from torchtd.ops.state import where_rows
 from torchtd.policies import Policy, Uniform
 from torchtd.results.result import Result

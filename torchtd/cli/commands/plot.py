@@ -6,7 +6,7 @@ from pathlib import Path
 import torchtd as td
 from torchtd.cli.output import add_output, folder_for, show
 from torchtd.cli.parser import Parser
-from torchtd.results.folder_lock import claimed
+from torchtd.results.folders import claimed
 
 
 def main(argv: Sequence[str]) -> None:

@@ -14,7 +14,7 @@ from torchtd.cli.registry import PARTS, Imports
 from torchtd.config.component import Component
 from torchtd.config.sweep import changed
 from torchtd.errors import SettingError
-from torchtd.results import folder as storage
+from torchtd.results import storage
 from torchtd.results.serialize import BUILT_IN, Unloaded, is_built_in
 from torchtd.run.checkpoints import pending_plan
 

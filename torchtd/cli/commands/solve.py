@@ -11,7 +11,7 @@ from torchtd.cli.flags import add_role, read_with_parts
 from torchtd.cli.output import ROWS, add_output, show
 from torchtd.cli.parser import Parser
 from torchtd.config.component import require_single
-from torchtd.results.folder_lock import claimed
+from torchtd.results.folders import claimed
 
 
 def main(argv: Sequence[str]) -> None:

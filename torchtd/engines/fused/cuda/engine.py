@@ -14,7 +14,7 @@ from torchtd.engines.fused.cuda import emit
 from torchtd.engines.fused.cuda.driver import Kernel
 from torchtd.engines.fused.engine import FusedEngine
 from torchtd.errors import CannotFuse
-from torchtd.ops import sums as unordered_sums
+from torchtd.ops import unordered_sums
 from torchtd.ops.state import State
 
 # Up to this many envs take turns in their learner's thread. The number of learners must not decide, because the two

@@ -8,7 +8,7 @@ from torchtd.engines.fused.llvm.builder import Typed, constant
 from torchtd.engines.fused.llvm.formulas import Number
 from torchtd.engines.fused.llvm.lanes import Block
 from torchtd.engines.fused.llvm.loops import Loops
-from torchtd.ops import sums as unordered_sums
+from torchtd.ops import unordered_sums
 
 
 class _Term(NamedTuple):

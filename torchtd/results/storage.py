@@ -15,9 +15,10 @@ import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 
-from torchtd.config.grid import Axis, Grid
+from torchtd.config.axes import Axis
+from torchtd.config.grid import Grid
 from torchtd.errors import NotSaved, SettingError
-from torchtd.results.folder_lock import PLAN, UNFINISHED, claimed, flush, folder_path
+from torchtd.results.folders import PLAN, UNFINISHED, claimed, flush, folder_path
 from torchtd.results.options import Options
 from torchtd.results.result import Result, check_result
 from torchtd.results.serialize import Describer, Rebuilder, is_built_in, labels_json
