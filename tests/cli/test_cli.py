@@ -197,3 +197,16 @@ def test_help_does_not_load_torch():
     done = subprocess.run(command, capture_output=True, text=True, check=True, cwd=Path(td.__file__).parents[1])
     assert "reproduce" in done.stdout
     assert "numpy" not in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("command", "cause"),
+    [
+        ("train random-walk td --steps 1 --seeds 1,000", "a comma makes a list"),
+        ("train random-walk td --steps 1 --alpha 0,05", "a comma makes a list"),
+        ("train mountain-car sarsa --steps 1", "pass features such as 'tiles'"),
+    ],
+)
+def test_the_command_line_names_the_cause_in_its_own_words(command, cause, capsys, tmp_path):
+    assert main([*command.split(), "--out", str(tmp_path / "run")]) == 2
+    assert cause in capsys.readouterr().err

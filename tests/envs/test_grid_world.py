@@ -86,3 +86,9 @@ def test_a_map_file_is_read_once(tmp_path):
 def test_bad_grids_are_refused(fields, cause):
     with pytest.raises(td.SettingError, match=cause):
         GridWorld(**fields)
+
+
+@pytest.mark.parametrize("drawn", ["S,,G/#,,#", 'S;"";G/#;"";#', "S\t\tG/#\t\t#", "#S G/## #"])
+def test_a_blank_cell_of_a_grid_is_not_dropped(drawn):
+    with pytest.raises(td.SettingError, match="row 1 has a blank cell"):
+        td.envs.GridWorld(drawn)

@@ -1,4 +1,7 @@
+import dataclasses
+
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 
@@ -63,3 +66,15 @@ def test_the_optimal_policy_earns_the_optimum(observe):
     policy = td.solve(env, gamma=1).policy
     assert td.evaluate(env, policy, gamma=1).start_value == pytest.approx(-13.7)
     assert set(td.rollout(env, policy, episodes=200).returns) == {-13, -14, -15}
+
+
+def test_replacing_the_rules_of_a_racetrack_is_refused():
+    env = td.envs.Racetrack("S..F")
+    with pytest.raises(td.SettingError, match="make a new Racetrack"):
+        dataclasses.replace(env, rules="course")
+    assert dataclasses.replace(env, slip=0.5) == td.envs.Racetrack("S..F", slip=0.5)
+    assert td.envs.Racetrack("S..F", rules="course", crash=env.crash).crash == "restart"
+
+
+def test_a_track_may_be_a_data_frame():
+    assert td.envs.Racetrack(pd.DataFrame([list("S.#"), list("..F")])).grid.tolist() == [[2, 1, 0], [1, 1, 3]]

@@ -103,3 +103,28 @@ def test_observations_may_be_vectors():
 
     frame = td.rollout(Raw(size=3), td.Uniform(), episodes=4).to_frame()
     assert set(frame["state_0"]) == set(frame["state_1"]) == {0, 0.5, 1}
+
+
+@pytest.mark.parametrize("name", ["done", "Terminal"])
+def test_a_done_column_says_how_episodes_end(name):
+    log = pd.DataFrame({"episode": [0, 0, 1], "state": list("ABB"), "action": list("lrl"), "reward": [0, 1, 2]})
+    whole = log.assign(next_state=list("BAA"), **{name: [0, 0, 1]})
+    assert td.Episodes.from_frame(whole).terminated.tolist() == [False, False, True]
+    assert td.Episodes.from_frame(whole.assign(truncated=[0, 0, 1])).terminated.tolist() == [False, True, False]
+    with pytest.raises(td.SettingError, match=f"row 0: {name.lower()} is true, but the episode has later rows"):
+        td.Episodes.from_frame(log.assign(**{name: 1}))
+
+
+def test_a_solution_drives_a_task_with_hidden_states_and_unavailable_actions():
+    mdp = td.envs.FiniteMDP(
+        state=[0, 0, 1, 1, 2, 2],
+        action=[0, 1] * 3,
+        next_state=[1, 1, 2, 2, 0, 0],
+        reward=[1, 0, 0, 1, 1, 5],
+        terminated=[False] * 4 + [True] * 2,
+        observations=[0, 0, 1],
+        available=[[True, True], [True, False]],
+    )
+    episodes = td.rollout(mdp, td.solve(mdp).policy, episodes=8, engine="tensor")
+    assert episodes.action.tolist() == [0, 1, 0] * 8
+    assert episodes.state.tolist() == [0, 0, 1] * 8

@@ -89,3 +89,8 @@ def test_a_network_learns_as_its_module_would_by_autograd():
         torch.nn.utils.vector_to_parameters(weights, parameters)
         z = z * (not ended)
     assert_allclose(result.weights[0], weights, atol=1e-13)
+
+
+def test_bounds_given_as_a_pair_for_each_coordinate_are_refused():
+    with pytest.raises(td.SettingError, match="no width"):
+        td.train(td.envs.MountainCar(), td.Sarsa(), features=td.Tiles(bounds=[(-1, 1), (-1, 1)]), steps=1)

@@ -264,3 +264,25 @@ def test_a_feature_maps_setting_can_be_swept(rule):
         assert torch.equal(swept.values[place], alone.values)
         score = (lambda result: result.greedy_return()) if rule.control else (lambda result: result.curves["rms"])
         assert_allclose(score(swept)[place], score(alone), rtol=1e-6)
+
+
+def test_a_step_that_swaps_its_reward_and_its_flag_is_refused():
+    class Swapped(td.envs.RandomWalk):
+        def step(self, state, action, noise):
+            return state, state == 0, -1.0
+
+    with pytest.raises(td.SettingError, match="reward, terminated"):
+        td.train(Swapped(), td.TD(), steps=1, engine="tensor")
+
+
+def test_a_default_that_would_be_ignored_is_refused():
+    class Plain(td.envs.CliffWalking):
+        slip: float = 0.2
+
+    @dataclasses.dataclass(frozen=True)
+    class Unannotated(td.Sarsa):
+        lam = 0.9
+
+    for kind in Plain, Unannotated:
+        with pytest.raises(td.SettingError, match="would be ignored"):
+            kind()

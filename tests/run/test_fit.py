@@ -152,3 +152,14 @@ def test_batch_watkins_ends_where_repeated_presentation_does(rows, lam):
     assert_allclose(found, values, atol=0.05)  # the second log has a line of fixed points, and the step size picks one
     change = oracles.lambda_rule("q", found, steps, 1, 1, lam, update="batch", allowed=logged_actions(steps))
     assert_allclose(change, 0, atol=1e-10)
+
+
+def test_fit_starts_from_an_array():
+    log = pd.DataFrame({"episode": [0, 0, 1], "state": list("ABB"), "action": list("lrl"), "reward": [0, 1, 2]})
+    episodes = td.Episodes.from_frame(log)
+    assert td.fit(episodes, td.TD(0.5), init=np.array([4, 8]), engine="tensor").values.tolist() == [[6, 3.25]]
+    for rule, update in (td.DoubleQ(), "step"), (td.LSTD(ridge=1), "step"), (td.QLearning(), "batch"):
+        plain = td.fit(episodes, rule, init=3, update=update, engine="tensor").weights
+        assert torch.equal(td.fit(episodes, rule, init=plain[0] * 0 + 3, update=update, engine="tensor").weights, plain)
+    with pytest.raises(td.SettingError, match=r"shape \[3\], but this run needs \[2\]"):
+        td.fit(episodes, td.TD(), init=np.ones(3), engine="tensor")
