@@ -115,6 +115,9 @@ class Memory:
         if not self.values.features.linear:
             raise SettingError(f"{what} needs values that are linear in the weights, and a Network's are not")
 
+    def begin_step(self, obs: Tensor, action: Tensor, next_obs: Tensor) -> None:
+        """Note the visit that the rule is about to learn from."""
+
     def end_episode(self, done: Tensor) -> None:
         for part in self.episodic:
             part.end_episode(done)

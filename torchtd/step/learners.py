@@ -39,6 +39,7 @@ class Learners:
         t = self.experience.advance(self.clock, self._noise(), acting, rule.gamma)
         self.curves.add_reward(t.reward)
         done = self.state.masked(t.done)
+        self.memory.begin_step(t.obs, t.action, t.next_obs)
         rule.update(t, self.memory.values, **self.kept)  # the last to see `t`, which it may change in place
         self.clock.tick()
         when(done, self._end_episode)
