@@ -7,8 +7,8 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from torchtd.config.component import Component, setting
-from torchtd.config.sweep import Setting, Varying, changed, values_of
+from torchtd.config.component import Component, Place, map_tree, setting
+from torchtd.config.sweep import Setting, Varying, values_of
 from torchtd.errors import SettingError
 from torchtd.ops.portable_math import exp2_neg, log2
 
@@ -22,8 +22,9 @@ class _Decay(Component, Varying):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        for name in (name for name, part in vars(self).items() if isinstance(part, Varying)):
-            raise SettingError(f"the {name} of {type(self).__name__} cannot follow a schedule of its own")
+        for name, part in vars(self).items():
+            if isinstance(part, Varying):
+                raise SettingError(f"the {name} of {type(self).__name__} cannot follow a schedule of its own")
 
     def extremes(self) -> Sequence[Setting]:
         return self.start, self.end
@@ -97,10 +98,15 @@ class VisitDecay(_Decay):
 
 def scheduled(component: C, steps: Tensor, episodes: Tensor) -> C:
     """Copy `component` with each schedule's present value in its place, also in the components that it holds."""
-    now: dict[str, Any] = {}
-    for name, part in vars(component).items():
-        if isinstance(part, VisitDecay):
-            raise SettingError(f"{name} cannot be a VisitDecay: only a rule's alpha can")
-        if isinstance(part, Component):
-            now[name] = part.at(steps, episodes) if isinstance(part, Schedule) else scheduled(part, steps, episodes)
-    return changed(component, now) if now else component
+
+    def present(schedule: _Decay, place: Place) -> Tensor:
+        if not isinstance(schedule, Schedule):
+            raise SettingError(f"{place.name} cannot be a VisitDecay: only a rule's alpha can")
+        return schedule.at(steps, episodes)
+
+    return map_tree(component, _Decay, present, _held_components)
+
+
+def _held_components(component: Component) -> dict[str, Any] | None:
+    """Only these are looked into, and a component that holds none is not copied, since this runs at every step."""
+    return {name: part for name, part in vars(component).items() if isinstance(part, Component)} or None

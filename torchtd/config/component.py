@@ -1,4 +1,4 @@
-"""Settings: the fields of environments, rules and policies, their limits, and sweeps over them."""
+"""Components, such as environments and rules: their fields, and the tree of settings that they hold."""
 
 import dataclasses
 import functools
@@ -7,7 +7,8 @@ import math
 import textwrap
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from numbers import Integral
-from typing import Any
+from types import UnionType
+from typing import Any, NamedTuple
 
 from torchtd.config.checks import check_choice, check_number
 from torchtd.config.sweep import Setting, Sweep, changed, is_number, values_of
@@ -21,9 +22,15 @@ def setting(default: Any, *, low: float = -math.inf, high: float = math.inf, hel
     return dataclasses.field(default=default, metadata={"limits": (low, high), "help": help})
 
 
+def option(default: Any, help: str = "", *, choices: Iterable[str] = (), **field_options: Any) -> Any:
+    """Declare any other dataclass field with its help. `field_options`, such as `kw_only`, go to the dataclass."""
+    metadata = {"help": help, "choices": tuple(choices)} if choices else {"help": help}
+    return dataclasses.field(default=default, metadata=metadata, **field_options)
+
+
 def choice(default: str, *others: str, help: str = "") -> Any:
     """Declare a dataclass field that takes one of a few words."""
-    return dataclasses.field(default=default, metadata={"choices": (default, *others), "help": help})
+    return option(default, help, choices=(default, *others))
 
 
 def derived() -> Any:
@@ -35,43 +42,51 @@ def given_fields(component: Any) -> list[dataclasses.Field[Any]]:
     return [field for field in dataclasses.fields(component) if field.init]
 
 
-def _deferrable(post_init: Callable[..., None]) -> Callable[..., None]:
-    @functools.wraps(post_init)
-    def unless_deferred(self: "Component", *arguments: Any) -> None:
-        if not is_deferred(self):
-            post_init(self, *arguments)
-
-    unless_deferred.deferrable = True  # type: ignore[attr-defined]
-    return unless_deferred
-
-
 @dataclasses.dataclass(frozen=True)
 class Component:
     """A frozen dataclass whose fields are checked as it is made.
 
-    While it holds a sweep that cannot become a tensor, it only stands for its variants, and `__post_init__` waits
-    until each of them is made.
+    While it holds a sweep that cannot become a tensor, it is deferred: it only stands for its variants, and
+    `__post_init__` waits until each of them is made.
     """
 
     def __init_subclass__(cls, **options: Any) -> None:
+        """A subclass need not know of sweeps, so its methods that compute with its fields are kept from them."""
         super().__init_subclass__(**options)
-        if not hasattr(cls.__post_init__, "deferrable"):
-            cls.__post_init__ = _deferrable(cls.__post_init__)  # type: ignore[method-assign]
-        if show := vars(cls).get("__repr__"):  # it may read what `__post_init__` computes
-            cls.__repr__ = lambda self: call_text(self) if is_deferred(self) else show(self)  # type: ignore
+        author = next(base for base in cls.__mro__ if "__post_init__" in vars(base))
+        if author is cls or not issubclass(author, Component):
+            cls.__post_init__ = _unless_deferred(cls.__post_init__, lambda self: self._init_deferred())  # type: ignore
+        if "__repr__" in vars(cls):
+            cls.__repr__ = _unless_deferred(cls.__repr__, call_text)  # type: ignore[method-assign]
 
-    @_deferrable
     def __post_init__(self) -> None:
+        if is_deferred(self):
+            return
         for field in given_fields(self):
-            value = getattr(self, field.name)
             _refuse_ignored_default(type(self), field)
-            if "choices" in field.metadata:
-                check_choice(field.name, value, field.metadata["choices"])
-            elif "limits" in field.metadata and not (value is None and field.default is None):
-                for part in value if isinstance(value, tuple) and isinstance(field.default, tuple) else [value]:
-                    check_number(field.name, part, *field.metadata["limits"])
-            elif isinstance(value, Sweep):
-                check_number(field.name, value)
+            _check_field(field, getattr(self, field.name))
+
+    def _init_deferred(self) -> None:
+        """What a deferred component does in place of `__post_init__`."""
+
+
+def _unless_deferred(method: Callable[..., Any], instead: Callable[[Any], Any]) -> Callable[..., Any]:
+    @functools.wraps(method)
+    def guarded(self: Component, *arguments: Any) -> Any:
+        return instead(self) if is_deferred(self) else method(self, *arguments)
+
+    return method if hasattr(method, "deferrable") else guarded
+
+
+def _check_field(field: dataclasses.Field[Any], value: Any) -> None:
+    if "choices" in field.metadata:
+        check_choice(field.name, value, field.metadata["choices"])
+    elif "limits" in field.metadata and not (value is None and field.default is None):
+        holds_several = isinstance(value, tuple) and isinstance(field.default, tuple)
+        for number in value if holds_several else [value]:
+            check_number(field.name, number, *field.metadata["limits"])
+    elif isinstance(value, Sweep):
+        check_number(field.name, value)
 
 
 def _refuse_ignored_default(kind: type, field: dataclasses.Field[Any]) -> None:
@@ -85,51 +100,134 @@ def _refuse_ignored_default(kind: type, field: dataclasses.Field[Any]) -> None:
         )
 
 
+class Place(NamedTuple):
+    """Where a part lies in a tree. The values of a sweep lie in the sweep's own place."""
+
+    path: FieldPath = ()
+    owner: Any = None  # the innermost component that holds it
+    name: str = ""  # of that component's field
+
+    def within(self, value: Any, key: Any) -> "Place":
+        """The place of a part of `value`, which is here."""
+        if isinstance(value, Sweep):
+            return self
+        if isinstance(value, tuple):
+            return Place((*self.path, key), self.owner, self.name)
+        return Place((*self.path, key), value, key)
+
+    @property
+    def is_real(self) -> bool:
+        """Whether its field holds real numbers even when it is given a whole one, as in `alpha=1`."""
+        return self.owner is not None and is_real(self.owner.__dataclass_fields__[self.name])
+
+    @property
+    def takes_tensor(self) -> bool:
+        """Whether each learner of a batch can have its own number here. A `__post_init__` may compute with a float."""
+        if self.owner is None:
+            return False
+        metadata = self.owner.__dataclass_fields__[self.name].metadata
+        computes = type(self.owner).__post_init__ is not Component.__post_init__
+        return "limits" in metadata or "whole" in metadata or (self.is_real and not computes)
+
+
+ROOT = Place()
+Parts = Callable[[Any], Mapping[Any, Any] | None]  # the parts of a value by their keys, or None for a leaf
+Visit = Callable[[Any, Place], Any]
+
+
 def is_real(field: dataclasses.Field[Any]) -> bool:
-    """Whether a field holds real numbers even when it is given a whole one, as in `alpha=1`."""
     return "limits" in field.metadata or isinstance(field.default, float) or "float" in str(field.type)
 
 
-def _takes_tensor(component: Component, field: dataclasses.Field[Any]) -> bool:
-    """Whether each learner of a batch can have its own number here. A `__post_init__` may compute with a bare float."""
-    declared = "limits" in field.metadata or "whole" in field.metadata
-    return declared or (is_real(field) and type(component).__post_init__ is Component.__post_init__)
-
-
-def sweeps_in(value: Any, path: FieldPath = (), takes_tensor: bool = False) -> Iterator[tuple[FieldPath, Sweep, bool]]:
-    """Each sweep in `value`, with its path and whether it splits the learners into batches of their own."""
+def given_parts(value: Any) -> dict[Any, Any] | None:
+    """The tree that a user declares: components, tuples and sweeps. A sweep of numbers is a leaf, however long."""
+    if isinstance(value, Component):
+        return {field.name: getattr(value, field.name) for field in given_fields(value)}
     if isinstance(value, Sweep):
-        yield path, value, not (takes_tensor and value.numeric)
-        for option in () if value.numeric else value.values:
-            yield from sweeps_in(option, path, takes_tensor)
-    elif isinstance(value, Component):
-        for field in given_fields(value):
-            yield from sweeps_in(getattr(value, field.name), (*path, field.name), _takes_tensor(value, field))
-    elif type(value) is tuple:
-        for place, part in enumerate(value):
-            yield from sweeps_in(part, (*path, place), takes_tensor)
+        return None if value.numeric else dict(enumerate(value.values))
+    return dict(enumerate(value)) if type(value) is tuple else None
+
+
+def attributes(value: Any) -> dict[str, Any] | None:
+    """The tree that a step reads: all that a dataclass holds, whether it was given or computed."""
+    is_instance = dataclasses.is_dataclass(value) and not isinstance(value, type)
+    return getattr(value, "__dict__", None) if is_instance else None
+
+
+def walk(value: Any, place: Place = ROOT) -> Iterator[tuple[Any, Place]]:
+    """`value` and all that it was given, outermost first."""
+    yield value, place
+    for key, part in (given_parts(value) or {}).items():
+        yield from walk(part, place.within(value, key))
+
+
+def map_parts(value: Any, visit: Visit, place: Place, parts: Parts = given_parts) -> Any:
+    """An unchecked copy of `value`, with `visit(part, place)` for each of its own parts. A leaf is not copied."""
+    if (old := parts(value)) is None:
+        return value
+    new = {key: visit(part, place.within(value, key)) for key, part in old.items()}
+    if isinstance(value, Sweep):
+        return changed(value, {"values": tuple(new.values())})
+    return tuple(new.values()) if isinstance(value, tuple) else changed(value, new)
+
+
+def map_tree(
+    value: Any, kind: type | UnionType, replace: Visit, parts: Parts = given_parts, place: Place = ROOT
+) -> Any:
+    """An unchecked copy of `value`, with `replace(part, place)` for each outermost part of this kind."""
+    if isinstance(value, kind):
+        return replace(value, place)
+    return map_parts(value, lambda part, within: map_tree(part, kind, replace, parts, within), place, parts)
+
+
+def sweeps_in(value: Any) -> Iterator[tuple[FieldPath, Sweep, bool]]:
+    """Each sweep in `value`, with its path and whether it splits the learners into batches of their own."""
+    for part, place in walk(value):
+        if isinstance(part, Sweep):
+            yield place.path, part, not (part.numeric and place.takes_tensor)
 
 
 def is_deferred(component: Component) -> bool:
     return any(splits for _, _, splits in sweeps_in(component))
 
 
-def narrowed(value: Any, places: Mapping[FieldPath, int | Sequence[int] | Sweep], path: FieldPath = ()) -> Any:
+def require_single(component: Any, caller: str) -> None:
+    """Refuse sweeps where one value of each setting is needed."""
+    if paths := [path for path, _, _ in sweeps_in(component)]:
+        name = paths[0][0] if paths[0] else "each argument"
+        raise SettingError(f"{caller} takes one value of {name}, not a sweep")
+
+
+def narrowed(value: Any, chosen: Mapping[FieldPath, int | Sequence[int] | Sweep], place: Place = ROOT) -> Any:
     """`value` with the sweep at each of these paths cut down to one of its values or a list of them, or replaced."""
-    if not any(swept[: len(path)] == path for swept in places):
+    if not any(path[: len(place.path)] == place.path for path in chosen):
         return value
-    if isinstance(value, Sweep):
-        chosen = places.get(path, range(len(value.values)))
-        if not isinstance(chosen, Sequence | Sweep):
-            return narrowed(value.values[chosen], places, path)
-        sweep = chosen if isinstance(chosen, Sweep) else value.subset(chosen)
-        return changed(sweep, {"values": tuple(narrowed(option, places, path) for option in sweep.values)})
-    if isinstance(value, Component):
-        fields = {f.name: narrowed(getattr(value, f.name), places, (*path, f.name)) for f in given_fields(value)}
-        return type(value)(**fields) if is_deferred(value) else changed(value, fields)
-    if type(value) is tuple:
-        return tuple(narrowed(part, places, (*path, place)) for place, part in enumerate(value))
-    return value
+    if isinstance(value, Sweep) and place.path in chosen:
+        match chosen[place.path]:
+            case Sweep() as other:
+                value = other
+            case Sequence() as positions:
+                value = value.subset(positions)
+            case position:
+                return narrowed(value.values[position], chosen, place)
+    copy = map_parts(value, lambda part, within: narrowed(part, chosen, within), place)
+    if isinstance(value, Component) and is_deferred(value):  # its `__post_init__` has yet to run
+        return type(value)(**given_parts(copy) or {})
+    return copy
+
+
+def replace_settings(component: Any, replace: Callable[[FieldPath, Setting, bool], Any]) -> Any:
+    """Copy a component, with `replace(path, value, is_real)` in place of each real number and each sweep in it."""
+
+    def visit(part: Any, place: Place) -> Any:
+        if isinstance(part, Sweep) or is_number(part):
+            real = place.is_real or not all(isinstance(number, Integral) for number in values_of(part))
+            return replace(place.path, part, real) if real or isinstance(part, Sweep) else part
+        if isinstance(part, tuple) and not place.is_real and not any(sweeps_in(part)):
+            return part
+        return map_parts(part, visit, place)
+
+    return visit(component, ROOT)
 
 
 def call_text(component: Component, names: Iterable[str] | None = None) -> str:
@@ -141,25 +239,3 @@ def call_text(component: Component, names: Iterable[str] | None = None) -> str:
 
 def text_of(value: Any) -> str:
     return getattr(value, "__name__", None) or str(value)
-
-
-def replace_settings(
-    value: Any, replace: Callable[[FieldPath, Setting, bool], Any], path: FieldPath = (), real: bool = False
-) -> Any:
-    """Copy a component, with `replace(path, value, is_real)` in place of each real number and each sweep in it."""
-    if isinstance(value, Component):
-        fields = ((field.name, is_real(field)) for field in given_fields(value))
-        return changed(value, {n: replace_settings(getattr(value, n), replace, (*path, n), r) for n, r in fields})
-    if type(value) is tuple and (real or any(isinstance(part, Sweep) for part in value)):
-        return tuple(replace_settings(part, replace, (*path, place), real) for place, part in enumerate(value))
-    if isinstance(value, Sweep) or is_number(value):
-        real = real or not all(isinstance(number, Integral) for number in values_of(value))
-        if real or isinstance(value, Sweep):
-            return replace(path, value, real)
-    return value
-
-
-def require_single(component: Any, caller: str) -> None:
-    """Refuse sweeps where one value of each setting is needed."""
-    for path, _, _ in sweeps_in(component):
-        raise SettingError(f"{caller} takes one value of {path[0] if path else 'each argument'}, not a sweep")
