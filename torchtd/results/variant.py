@@ -31,6 +31,7 @@ class Variant:
     grid: Grid  # its part of the result's
     n_actions: int  # 0 for state values
     arrays: Arrays  # "weights" and each "extra/NAME", [learner, ...]; none if they were dropped
+    own_acting: bool = False  # its policy chose by the rule's `acting`, and not by these weights alone
 
     @property
     def weights(self) -> Tensor:

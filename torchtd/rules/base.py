@@ -1,7 +1,7 @@
 """The protocol of a rule."""
 
 import dataclasses
-from typing import TYPE_CHECKING, Any, ClassVar, Protocol
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Protocol
 
 from torch import Tensor
 
@@ -9,6 +9,7 @@ from torchtd.config.checks import check_count
 from torchtd.config.component import Component, setting
 from torchtd.config.sweep import Setting, Varying, values_of
 from torchtd.errors import SettingError
+from torchtd.features import Features
 from torchtd.memory.memory import Memory
 from torchtd.memory.weights import Weights
 from torchtd.ops.noise import Noise
@@ -17,7 +18,7 @@ from torchtd.policies import Policy
 
 @dataclasses.dataclass(frozen=True)
 class Transition:
-    """One step of every environment. Each tensor has one row an environment."""
+    """One step of every environment. Each tensor has one row per environment."""
 
     obs: Tensor
     action: Tensor  # zeros where the task has no actions
@@ -28,7 +29,7 @@ class Transition:
     truncated: Tensor  # cut short by a time limit, and not terminated
     discount: Tensor  # gamma, or 0 on termination
     noise: Noise
-    prob: Tensor | None  # for rules that `need_prob`: the chance that `action` had
+    prob: Tensor | None  # for rules with `needs_prob`: the chance that `action` had
     policy: Policy | None  # the one that acts, with its schedules at their present values
     n_actions: int
 
@@ -41,12 +42,23 @@ class ActionValues(Protocol):
     def read_all(self, obs: Tensor) -> Tensor: ...
 
 
+class Batching(NamedTuple):
+    """What `td.fit(update="batch")` must know of a rule, besides its `lam` and its target."""
+
+    one_pass: bool = False  # it is a batch method already
+    full_returns: bool = False  # it has no `lam`, and learns as if that were 1
+    by_ratio: bool = False  # each increment is multiplied by the importance-sampling ratio
+    unsettled: str | None = None  # the rule in words, if repeated presentation may move away from its fixed point
+
+
 @dataclasses.dataclass(frozen=True)
 class Rule(Component):
     """Turns each transition into increments of the weights, in branch-free tensor code."""
 
     control: ClassVar[bool] = False  # learns action values
     on_policy: ClassVar[bool] = False  # needs `Transition.next_action`
+    waits_for_end: ClassVar[bool] = False  # learns nothing from an episode until it ends
+    second_step_sizes: ClassVar[tuple[str, ...]] = ("beta",)  # the names of those besides `alpha`, where it has them
 
     alpha: Setting = setting(0.1, low=0, help="step size")
     gamma: Setting = setting(None, low=0, high=1, help="discount (default: the environment's)")
@@ -55,6 +67,22 @@ class Rule(Component):
     def needs_prob(self) -> bool:
         """Whether `update` reads `Transition.prob`."""
         return False
+
+    @property
+    def needs_policy(self) -> bool:
+        """Whether `update` reads `Transition.policy`."""
+        return False
+
+    def target_policy(self, behaviour: Policy | None) -> Policy | None:
+        """The policy whose values the rule learns while `behaviour` acts. Errors are measured against its values."""
+        return behaviour
+
+    def acts_on_values(self, features: Features) -> bool:
+        """Whether the reported weights alone give what the policy chooses by, so that a result needs no `acting`."""
+        return type(self).acting is Rule.acting
+
+    def batching(self) -> Batching:
+        return Batching()
 
     def learns_actions(self, has_actions: bool, fixed_policy: bool) -> bool:
         """Whether the values have an action axis on this task."""
@@ -73,7 +101,7 @@ class Rule(Component):
     else:
 
         def update(self, t: Transition, values: Weights, **memory: Any) -> None:
-            """Learn from one transition. Each numeric field is now a tensor with one entry an environment."""
+            """Learn from one transition. Each numeric field is now a tensor with one entry per environment."""
             raise NotImplementedError(f"{type(self).__name__} needs an update(t, values) method")
 
         def acting(self, values: Weights, **memory: Any) -> ActionValues:

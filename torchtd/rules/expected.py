@@ -12,7 +12,7 @@ from torchtd.memory.traces import KINDS, Trace
 from torchtd.memory.weights import Weights
 from torchtd.ops.primitives import ordered_sum
 from torchtd.policies import EpsilonGreedy, Policy
-from torchtd.rules.base import Transition
+from torchtd.rules.base import Batching, Transition
 from torchtd.rules.targets import Targeted, target_field
 from torchtd.rules.trace_rule import HELP, TraceRule
 
@@ -28,6 +28,14 @@ class ExpectedSarsa(Targeted, TraceRule):
     @property
     def needs_prob(self) -> bool:
         return self.target is not None and values_of(self.lam) != (0,)
+
+    @property
+    def needs_policy(self) -> bool:
+        return self.target is None
+
+    def batching(self) -> Batching:
+        one_step = values_of(self.lam) == (0,)
+        return Batching(unsettled=None if one_step else f"{type(self).__name__} with lam above 0")
 
     def bootstrap(self, t: Transition, values: Weights) -> Tensor:
         chances = self.chances(t, values, t.next_obs)
@@ -51,6 +59,9 @@ class TreeBackup(ExpectedSarsa):
     @property
     def needs_prob(self) -> bool:
         return False
+
+    def batching(self) -> Batching:
+        return Batching()
 
     def carried(self, t: Transition, values: Weights) -> Tensor:
         return self.chance(t, values)

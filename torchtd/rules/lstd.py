@@ -10,7 +10,7 @@ from torchtd.errors import SettingError
 from torchtd.memory.memory import Memory
 from torchtd.memory.traces import Trace
 from torchtd.memory.weights import Totals, Weights
-from torchtd.rules.base import Rule, Transition
+from torchtd.rules.base import Batching, Rule, Transition
 from torchtd.rules.trace_rule import lam_field
 
 MAX_FEATURES = 10_000
@@ -27,6 +27,9 @@ class LSTD(Rule):
     alpha: Setting = dataclasses.field(default=None, init=False, repr=False)
     lam: Setting = lam_field()
     ridge: Setting = setting(1e-6, low=0, help="added to the diagonal of the least-squares matrix")
+
+    def batching(self) -> Batching:
+        return Batching(one_pass=True)
 
     def memory(self, new: Memory) -> dict[str, Any]:
         new.require_linear("LSTD")

@@ -9,7 +9,7 @@ from torchtd.config.sweep import Setting
 from torchtd.errors import SettingError
 from torchtd.memory.memory import Memory
 from torchtd.memory.weights import Weights
-from torchtd.rules.base import Rule, Transition
+from torchtd.rules.base import Batching, Rule, Transition
 from torchtd.rules.monte_carlo_sums import TableSums
 
 
@@ -42,6 +42,7 @@ class MonteCarlo(Rule):
     """
 
     on_policy: ClassVar[bool] = True
+    waits_for_end: ClassVar[bool] = True
 
     alpha: Setting = setting(None, low=0, help="step size (default: the sample average)")
     visits: str = choice("every", "first", help="which of an episode's visits count")
@@ -49,6 +50,9 @@ class MonteCarlo(Rule):
 
     def learns_actions(self, has_actions: bool, fixed_policy: bool) -> bool:
         return self.learn == "q" or (self.learn == "auto" and has_actions and not fixed_policy)
+
+    def batching(self) -> Batching:
+        return Batching(full_returns=True)
 
     def memory(self, new: Memory) -> dict[str, Any]:
         if new.tabular and not new.values.layout.step_sizes:

@@ -5,11 +5,12 @@ from typing import Any
 
 import torch
 
+from torchtd.config.sweep import values_of
 from torchtd.memory.memory import Memory
 from torchtd.memory.traces import Trace
 from torchtd.memory.weights import Weights
 from torchtd.ops.state import Variable
-from torchtd.rules.base import Transition
+from torchtd.rules.base import Batching, Transition
 from torchtd.rules.targets import Targeted
 from torchtd.rules.td import TD
 
@@ -19,6 +20,10 @@ class OffPolicyTD(Targeted, TD):
     """TD(λ) with importance sampling: z = ρ·(γλ·z + x). Sutton & Barto (2018), sections 11.1 and 12.9."""
 
     trace: str = dataclasses.field(default="accumulating", init=False, repr=False)
+
+    def batching(self) -> Batching:
+        one_step = values_of(self.lam) == (0,)
+        return Batching(by_ratio=True, unsettled=None if one_step else f"{type(self).__name__} with lam above 0")
 
     def update(self, t: Transition, values: Weights, trace: Trace) -> None:
         ratio = self.ratio(t, values)
@@ -32,6 +37,9 @@ class EmphaticTD(OffPolicyTD):
 
     F = γ·ρ·F + 1 with the step before's ρ;  M = λ + (1 - λ)·F;  z = ρ·(γλ·z + M·x).
     """
+
+    def batching(self) -> Batching:
+        return Batching(unsettled=type(self).__name__)
 
     def memory(self, new: Memory) -> dict[str, Any]:
         return super().memory(new) | {"follow_on": new.variable(1.0)}

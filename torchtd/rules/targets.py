@@ -1,12 +1,14 @@
 """The target policy of an off-policy rule: the one whose values it learns."""
 
 import dataclasses
+import inspect
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from torchtd.config.component import FieldPath
 from torchtd.envs import Environment
 from torchtd.errors import SettingError
 from torchtd.memory.weights import Weights
@@ -33,6 +35,9 @@ class Targeted(Rule):
     def needs_prob(self) -> bool:
         return self.target is not None
 
+    def target_policy(self, behaviour: Policy | None) -> Policy | None:
+        return self.target or behaviour
+
     def chances(self, t: Transition, values: Weights, obs: Tensor) -> Tensor:
         """The target's chance of each action, among those that are available."""
         policy = self.target or t.policy
@@ -49,6 +54,32 @@ class Targeted(Rule):
     def ratio(self, t: Transition, values: Weights) -> Tensor:
         """ρ, the importance-sampling ratio."""
         return t.noise.full(1.0) if t.prob is None else self.chance(t, values) / t.prob
+
+
+def target_of(rule: Rule, behaviour: Policy | None) -> Policy | None:
+    """`rule.target_policy`, checked. Where there are actions, a user's methods may learn about any policy."""
+    if behaviour is None:
+        return None
+    for kind in type(rule).__mro__:
+        if "target_policy" in vars(kind):
+            break
+        methods = [name for name, member in vars(kind).items() if inspect.isfunction(member)]
+        if not kind.__module__.startswith("torchtd.") and any(not name.startswith("__") for name in methods):
+            raise SettingError(
+                f"rule {type(rule).__name__} may be off-policy, and does not say whose values it learns: give it a "
+                "method target_policy(self, behaviour) that returns that policy, or `behaviour` if it is on-policy"
+            )
+    target = as_policy(rule.target_policy(behaviour), f"{type(rule).__name__}.target_policy()")
+    if target is None:
+        raise SettingError(f"{type(rule).__name__}.target_policy must return a policy, got None")
+    return target
+
+
+def deciding_settings(rule: Rule) -> list[FieldPath]:
+    """The settings of a run that exact values and errors depend on. A user's target may depend on any of the rule's."""
+    built_in = type(rule).target_policy in (Rule.target_policy, Targeted.target_policy)
+    of_rule: list[FieldPath] = [("rule", "gamma"), ("rule", "target")] if built_in else [("rule",)]
+    return [("env",), ("policy",), ("features",), ("max_episode_steps",), *of_rule]
 
 
 def chances_among(policy: Policy, obs: Tensor, values: Tensor, among: Tensor) -> Tensor:
@@ -84,7 +115,8 @@ def check_target(
         raise SettingError(f"target: {error}") from None
     if not learns_actions and isinstance(target, Fixed | Uniform) and isinstance(acting, Fixed):
         wanted, taken = (policy.table(n_observations, n_actions) > 0 for policy in (target, acting))
-        for obs, action in np.argwhere(wanted & ~taken)[:1]:
+        if (wanted & ~taken).any():
+            obs, action = np.argwhere(wanted & ~taken)[0]
             raise SettingError(
                 f"target takes action {action} at observation {obs}, but policy never does, "
                 "so importance sampling cannot learn its value"
