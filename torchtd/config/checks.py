@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from numbers import Integral
 from typing import Any
 
-from torchtd.config.sweep import Setting, Sweep, Varying, is_number, values_of
+from torchtd.config.sweep import Setting, Sweep, Varying, is_number, plain, values_of
 from torchtd.errors import SettingError
 
 
@@ -51,3 +51,10 @@ def check_kind(name: str, value: object, kind: type, example: str) -> None:
 
 def check_seed(name: str, seed: Any) -> int:
     return check_count(name, seed, 2**63 - 1, low=0)
+
+
+def check_flag(name: str, value: Any) -> bool:
+    """Return `value` as a bool. Text is refused, since "no" is true to Python."""
+    if not isinstance(plain(value), Integral) or plain(value) not in (0, 1):
+        raise SettingError(f"{name} must be True or False, got {value!r}")
+    return bool(value)
