@@ -130,6 +130,8 @@ class _NoWaiting:
     In a first step, while `counting`, they do wait for the device, and find out how fast each list can grow.
     """
 
+    idles = True
+
     def __init__(self) -> None:
         self.counting, self.unbounded = True, False
         self._lists: dict[Tensor, Sequence[Tensor]] = {}  # by their lengths
@@ -144,6 +146,9 @@ class _NoWaiting:
         for message, fault in self._faults.items():
             if fault:
                 raise OutOfRange(message)
+
+    def accumulate(self, target: Tensor, index: Tensor, amount: Tensor, shared: bool) -> None:
+        primitives.accumulate_now(target, index, amount, shared)
 
     def when(self, mask: Tensor, block: Callable[[Tensor], None]) -> None:
         block(mask)

@@ -5,6 +5,7 @@ from weakref import WeakKeyDictionary
 
 from torchtd.engines.base import Steppable, now_and_then
 from torchtd.engines.graphed import GraphedSteps
+from torchtd.ops import devices
 from torchtd.ops.state import State
 
 
@@ -15,7 +16,7 @@ class TensorEngine:
         self._graphs: WeakKeyDictionary[State, GraphedSteps] = WeakKeyDictionary()  # a run may pause at every bin
 
     def run(self, batch: Steppable, report: Callable[[], None]) -> None:
-        graphed = self._graphs.setdefault(batch.state, GraphedSteps()) if batch.state.on_cuda else None
+        graphed = self._graphs.setdefault(batch.state, GraphedSteps()) if devices.is_cuda(batch.state.device) else None
         report = now_and_then(report)
         while batch.running.any():
             if graphed:

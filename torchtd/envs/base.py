@@ -3,7 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -15,11 +15,9 @@ from torchtd.errors import SettingError
 from torchtd.ops.noise import Noise
 from torchtd.ops.state import where_rows
 
-if TYPE_CHECKING:
-    from torchtd.envs.finite import FiniteMDP
-
 EnvState = Any  # a tensor, or a tuple of tensors, with one row an environment
 MAX_STEPS = 2**42
+LIMIT_HELP = "steps after which an episode is cut short"
 
 
 class _Defaults:
@@ -60,9 +58,13 @@ class Environment(Component, _Defaults):
         """What the learner sees of the state."""
         return state
 
-    def model(self) -> "FiniteMDP | None":
-        """The same task as transition tables, for exact values. Settings are plain numbers here."""
+    def model(self) -> Any:
+        """The same task as a `FiniteMDP`, for exact values, or None. Settings are plain numbers here."""
         return None
+
+    def compact_model(self) -> Any:
+        """What exact values are computed from: `model()`, or a `FiniteTask` that says the same in less memory."""
+        return self.model()
 
 
 def validate_env(env: Any) -> None:
@@ -107,7 +109,7 @@ def check_available(name: str, available: Any, shape: tuple[int, int]) -> None:
 
 def limit_field(default: int | None = None) -> Any:
     """Declare `max_episode_steps` as a field."""
-    return dataclasses.field(default=default, metadata={"help": "steps after which an episode is cut short"})
+    return dataclasses.field(default=default, metadata={"help": LIMIT_HELP})
 
 
 def time_limit(env: Environment, max_episode_steps: Any) -> int | None:
@@ -116,7 +118,7 @@ def time_limit(env: Environment, max_episode_steps: Any) -> int | None:
     return None if limit is None else check_count("max_episode_steps", limit, MAX_STEPS)
 
 
-def model_of(env: Environment, caller: str) -> "FiniteMDP":
+def model_of(env: Environment, caller: str) -> Any:
     model = env.model()
     if model is None:
         raise SettingError(f"{caller} needs exact transitions, but env {type(env).__name__} has no model() method")

@@ -1,14 +1,26 @@
-"""The device, the dtype and the modes of torch that a run uses."""
+"""The device, its memory, the dtype and the modes of torch that a run uses."""
 
 import contextlib
+import ctypes
+import dataclasses
 import functools
+import math
+import os
 from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
 
+import numpy as np
 import psutil
 import torch
+from torch import Tensor
 
+from torchtd.config.sweep import changed
 from torchtd.errors import SettingError
+from torchtd.ops import cgroups
+
+CPU = torch.device("cpu")
+CACHE_LINE = 64  # bytes. A vector that straddles two is slower to store
+OMP_PAUSE_SOFT = 1
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -20,7 +32,7 @@ def check_device(name: Any) -> torch.device:
     except (RuntimeError, TypeError):
         raise SettingError(f"device must be a torch device such as 'cpu' or 'cuda', got {name!r}") from None
     if device.type == "cpu":
-        return torch.device("cpu")
+        return CPU
     present = torch.accelerator.current_accelerator(check_available=True)
     if present is None or present.type != device.type or (device.index or 0) >= torch.accelerator.device_count():
         has = (
@@ -48,10 +60,44 @@ def plain_tensors(function: Callable[P, R]) -> Callable[P, R]:
     @functools.wraps(function)
     def cpu_by_default(*args: P.args, **kwargs: P.kwargs) -> R:
         # Naming a default device slows every call of torch, so it is done only to undo the user's.
-        with contextlib.nullcontext() if torch.get_default_device().type == "cpu" else torch.device("cpu"):
+        with contextlib.nullcontext() if torch.get_default_device().type == "cpu" else CPU:
             return function(*args, **kwargs)
 
     return torch.inference_mode(False)(torch.no_grad()(cpu_by_default))
+
+
+def on_device(
+    value: Any, dtype: torch.dtype, device: torch.device, converted: list[tuple[Tensor, Tensor]] | None = None
+) -> Any:
+    """Copy a component with the tensors that it holds on `device`, and the real ones in `dtype`.
+
+    Each tensor of a user's class that had to be copied is added to `converted`, together with its copy.
+    """
+    if not dataclasses.is_dataclass(value) or isinstance(value, type) or not hasattr(value, "__dict__"):
+        return value
+    parts = {}
+    for name, part in vars(value).items():
+        if not isinstance(part, Tensor):
+            parts[name] = on_device(part, dtype, device, converted)
+            continue
+        parts[name] = copy = part.detach().to(dtype if part.is_floating_point() else part.dtype).to(device)
+        if converted is not None and copy.data_ptr() != part.data_ptr() and not is_built_in(type(value).__module__):
+            converted.append((part, copy))
+    return changed(value, parts)
+
+
+def is_built_in(module: str) -> bool:
+    return module.startswith("torchtd.")
+
+
+def zeros(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
+    """On the host they come from numpy, which asks for huge pages and touches none until a thread needs it."""
+    if device.type != "cpu":
+        return torch.zeros(shape, dtype=dtype, device=device)
+    count = math.prod(shape) * dtype.itemsize
+    raw = np.zeros(count + CACHE_LINE, np.uint8)
+    aligned = raw[-raw.ctypes.data % CACHE_LINE :][:count]
+    return torch.from_numpy(aligned.view(torch.empty(0, dtype=dtype).numpy().dtype).reshape(shape))
 
 
 def free_bytes(device: torch.device) -> int:
@@ -61,8 +107,22 @@ def free_bytes(device: torch.device) -> int:
             + torch.cuda.memory_reserved(device)
             - torch.cuda.memory_allocated(device)
         )
-    return psutil.virtual_memory().available
+    return min(psutil.virtual_memory().available, cgroups.room_left())
 
 
 def readable(size: int) -> str:
     return f"{size / 1e9:,.1f} GB" if size >= 1e8 else f"{size / 1e6:,.1f} MB"
+
+
+def _prepare_for_forks() -> None:
+    """A forked child inherits GNU OpenMP's list of threads but not the threads, and would wait for them for ever."""
+    openmp = ctypes.CDLL(torch._C.__file__)  # a symbol is looked up in the libraries that torch links to as well
+    if hasattr(openmp, "omp_pause_resource_all") and not hasattr(openmp, "__kmpc_fork_call"):
+        # This ends the idle threads. Parent and child each start their own when they next need them.
+        os.register_at_fork(before=lambda: openmp.omp_pause_resource_all(OMP_PAUSE_SOFT))
+    else:
+        os.register_at_fork(after_in_child=lambda: torch.set_num_threads(1))
+
+
+if hasattr(os, "register_at_fork"):
+    _prepare_for_forks()

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from torchtd.errors import OutOfRange, SettingError
+from torchtd.ops import devices, unordered_sums
 from torchtd.ops.devices import free_bytes, readable
-from torchtd.ops.state import State
 
 # (keys, live, *columns) -> new columns, all [lane, entry]. It must change nothing where `live` is false.
 EntryUpdate = Callable[..., Sequence[Tensor]]
@@ -24,7 +24,18 @@ Shortcut = Callable[[], tuple[Tensor, Tensor]]
 Hash = Callable[..., Any]
 
 
+class Allocator(Protocol):
+    """What `Lists` needs of a `State`."""
+
+    dtype: torch.dtype
+
+    def zeros(self, *shape: int, dtype: torch.dtype, open_ended: bool = False) -> Tensor: ...
+
+
 class Twin(Protocol):
+    idles: bool
+
+    def accumulate(self, target: Tensor, index: Tensor, amount: Tensor, shared: bool) -> None: ...
     def when(self, mask: Tensor, block: Callable[[Tensor], None]) -> None: ...
     def repeat(self, count: Tensor, block: Round, rare: bool, most: int | None) -> None: ...
     def in_range(self, index: Tensor, size: int, message: str) -> Tensor: ...
@@ -71,6 +82,35 @@ def across(size: int, block: Callable[[Tensor], None], where: Tensor) -> None:
         block(every_place(size, where))
 
 
+def may_idle() -> bool:
+    """Whether the engine may take this step when no learner is running, as a CUDA graph of many steps does."""
+    recorder = twin.get()
+    return recorder is not None and recorder.idles
+
+
+def accumulate(target: Tensor, index: Tensor, amount: Tensor, shared: bool) -> None:
+    """`target.scatter_add_(1, index, amount)`, with the same bits in every run. `shared` rows have several lanes."""
+    if recorder := twin.get():
+        recorder.accumulate(target, index, amount, shared)
+    else:
+        accumulate_now(target, index, amount, shared)
+
+
+def accumulate_now(target: Tensor, index: Tensor, amount: Tensor, shared: bool) -> None:
+    unordered = adds_in_any_order(target.dtype, target.device)
+    if unordered and shared:
+        unordered_sums.accumulate(target, index, amount)
+    elif unordered and index.shape[1] == 1:  # an atomic addition would flush subnormal numbers to zero
+        target.scatter_(1, index, target.gather(1, index) + amount)
+    else:
+        target.scatter_add_(1, index, amount)
+
+
+def adds_in_any_order(dtype: torch.dtype, device: torch.device) -> bool:
+    """Whether the last bits of `scatter_add_` depend on the order in which the device's threads happen to run."""
+    return dtype.is_floating_point and devices.is_cuda(device)
+
+
 def every_place(size: int, lanes: Tensor) -> Tensor:
     return torch.arange(size, device=lanes.device).expand(len(lanes), size)
 
@@ -104,7 +144,7 @@ class Lists:
 
     BLOCK = 16  # capacity is a multiple of this, so that keys can be searched a vector at a time
 
-    def __init__(self, state: State, size: int, columns: int) -> None:
+    def __init__(self, state: Allocator, size: int, columns: int) -> None:
         self.size = size
         self.length = state.zeros(1, dtype=torch.int32, open_ended=True)
         self.keys = state.zeros(2 * self.BLOCK, dtype=torch.int32, open_ended=True)

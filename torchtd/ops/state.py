@@ -1,22 +1,23 @@
 """The tensors that make up a batch of learners. A step changes them in place and keeps nothing else."""
 
 import math
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from torchtd.errors import SettingError
-from torchtd.ops import devices, unordered_sums
+from torchtd.ops import devices, primitives, unordered_sums
 from torchtd.ops.devices import free_bytes, readable
 
-CACHE_LINE = 64  # bytes. A vector that straddles two is slower to store
+SURE_TO_FIT = 2**20  # bytes. Asking what is free takes longer than allocating these
+
+C = TypeVar("C")
 
 
 class Slot(NamedTuple):
     tensor: Tensor
-    per_learner: bool  # one row a learner, which its environments share; otherwise one row an environment
+    per_learner: bool  # one row per learner, which its environments share; otherwise one row per environment
     open_ended: bool  # a row's length varies between runs or during one, so no kernel may rely on it
 
 
@@ -40,12 +41,13 @@ class State:
         self.shared = self.full_envs > 1
         self.wide = torch.float32 if device.type == "mps" else torch.float64
         self.slots: list[Slot] = []
-        self.on_cuda = devices.is_cuda(device)
         self.awake: Tensor | None = None  # set by an engine that may take steps when no learner is running
         self._active: Tensor | None = None
         self.may_not_fuse = False  # the step is expected to need the tensor engine, so that is no cause for a warning
         self._settings: list[tuple[str, Tensor, int]] = []
-        self._free, self.bytes_per_learner = free_bytes(device), 0
+        self._converted: list[tuple[Tensor, Tensor]] = []
+        self._free: int | None = None
+        self.bytes_per_learner = 0
 
     @property
     def active(self) -> Tensor | None:
@@ -57,7 +59,7 @@ class State:
         self._active = lanes
 
     def adopt(self, tensor: Tensor) -> Tensor:
-        """Take in a tensor that has one row a lane."""
+        """Take in a tensor that has one row per lane."""
         self._claim(tensor[0].numel() * tensor.element_size(), per_learner=False)
         self.slots.append(Slot(tensor.clone(memory_format=torch.contiguous_format), False, False))
         return self.slots[-1].tensor
@@ -77,14 +79,23 @@ class State:
             if tensor._version != version:
                 raise SettingError(f"the setting {name} was changed in place, as by `x *= 2`: write `x = x * 2`")
 
+    def on_device(self, component: C) -> C:
+        """Copy a component with its tensors in the form that a step takes. `refresh` keeps them up to date."""
+        return devices.on_device(component, self.dtype, self.device, self._converted)
+
+    def refresh(self) -> None:
+        """Pass on any change to a user's tensor of which the step has a copy, in another dtype or on another device."""
+        for original, copy in self._converted:
+            copy.copy_(original.detach())
+
     def zeros(self, *shape: int, dtype: torch.dtype, per_learner: bool = False, open_ended: bool = False) -> Tensor:
-        if self.on_cuda and self.shared and per_learner and dtype.is_floating_point:  # room to accumulate in
+        if self.shared and per_learner and primitives.adds_in_any_order(dtype, self.device):
             self._claim(math.prod(shape) * 8 * unordered_sums.words(dtype), per_learner)
         self.slots.append(Slot(self._allocate(shape, dtype, per_learner), per_learner, open_ended))
         return self.slots[-1].tensor
 
     def output(self, *shape: int, dtype: torch.dtype) -> Tensor:
-        """Zeros with one row a learner, which the step never sees."""
+        """Zeros with one row per learner, which the step never sees."""
         return self._allocate(shape, dtype, per_learner=True)
 
     def masked(self, where: Tensor) -> Tensor:
@@ -101,14 +112,7 @@ class State:
 
     def accumulate(self, shared: Tensor, index: Tensor, amount: Tensor) -> None:
         """Add each lane's `amount`, [lane, k, ...], to the entries `index` of its learner's row. Repeats add up."""
-        index, amount = self.by_learner(index), self.by_learner(amount)
-        atomics_round = self.on_cuda and shared.is_floating_point()  # they add in any order, and flush subnormals
-        if atomics_round and self.shared:
-            unordered_sums.accumulate(shared, index, amount)
-        elif atomics_round and index.shape[1] == 1:
-            shared.scatter_(1, index, shared.gather(1, index) + amount)
-        else:
-            shared.scatter_add_(1, index, amount)
+        primitives.accumulate(shared, self.by_learner(index), self.by_learner(amount), self.shared)
 
     def by_lane(self, tensor: Tensor) -> Tensor:
         """Repeat each learner's number for each of its lanes."""
@@ -116,18 +120,16 @@ class State:
 
     def _allocate(self, shape: tuple[int, ...], dtype: torch.dtype, per_learner: bool) -> Tensor:
         self._claim(math.prod(shape) * dtype.itemsize, per_learner)
-        size = (self.learners if per_learner else self.lanes, *shape)
-        if self.device.type != "cpu":
-            return torch.zeros(size, dtype=dtype, device=self.device)
-        # numpy's zeros come on huge pages, and are not touched until a worker thread needs them
-        count = math.prod(size) * dtype.itemsize
-        raw = np.zeros(count + CACHE_LINE, np.uint8)
-        aligned = raw[-raw.ctypes.data % CACHE_LINE :][:count]
-        return torch.from_numpy(aligned.view(torch.empty(0, dtype=dtype).numpy().dtype).reshape(size))
+        return devices.zeros((self.learners if per_learner else self.lanes, *shape), dtype, self.device)
 
     def _claim(self, row_bytes: int, per_learner: bool) -> None:
         self.bytes_per_learner += row_bytes * (1 if per_learner else self.full_envs)
-        if self.bytes_per_learner * self.full_learners <= self._free:
+        needed = self.bytes_per_learner * self.full_learners
+        if needed <= SURE_TO_FIT:
+            return
+        if self._free is None:
+            self._free = free_bytes(self.device)
+        if needed <= self._free:
             return
         free, one = f"{self.device} has {readable(self._free)} free", self.bytes_per_learner
         if one > self._free:
@@ -136,13 +138,13 @@ class State:
                 "use a smaller env, or fewer envs or bins"
             )
         raise SettingError(
-            f"{self.full_learners:,} learners need over {readable(one * self.full_learners)} of memory, "
+            f"{self.full_learners:,} learners need over {readable(needed)} of memory, "
             f"but {free}: use fewer seeds or swept values"
         )
 
 
 class Variable:
-    """A tensor with one row an environment, kept from step to step."""
+    """A tensor with one row per environment, kept from step to step."""
 
     def __init__(self, state: State, initial: Tensor) -> None:
         self._state, self._tensor = state, state.adopt(initial)

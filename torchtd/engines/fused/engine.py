@@ -10,6 +10,7 @@ from torchtd.engines.base import REPORT_EVERY, Miniature, Steppable
 from torchtd.engines.fused.ir.program import LANES
 from torchtd.engines.fused.lower.events import trace
 from torchtd.engines.fused.recent import Recent
+from torchtd.engines.purity import python_unchanged
 from torchtd.errors import CannotFuse, OutOfRange
 from torchtd.ops.primitives import reserve
 
@@ -27,7 +28,8 @@ class FusedEngine:
         if example.state.may_not_fuse and example.state.shared:  # a trace has one env, and would miss the sum
             raise CannotFuse("a network sums its gradient over the envs that share it")
         self._miniature, self.device = miniature, example.running.device
-        self.program, self.constants, self.running = trace(example)
+        with python_unchanged(example):
+            self.program, self.constants, self.running = trace(example)
         self.chunk_time = REPORT_EVERY  # how long a kernel runs before it returns
         self._room = self.program.appends()
 

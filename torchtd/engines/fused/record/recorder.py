@@ -14,7 +14,7 @@ from torchtd.engines.fused.lower.shadow import whole_storage
 from torchtd.engines.fused.record.decompositions import DECOMPOSITIONS
 from torchtd.engines.fused.record.escapes import Escapes
 from torchtd.engines.fused.record.tape import Tape
-from torchtd.engines.purity import OperatorMode, python_unchanged
+from torchtd.engines.purity import OperatorMode
 from torchtd.errors import CannotFuse
 from torchtd.ops import primitives
 
@@ -22,10 +22,9 @@ from torchtd.ops import primitives
 def record(batch: Steppable) -> Tape:
     """One step of a batch of LANES learners with one environment each. The events are named as in `tracer`."""
     tape = Tape(batch.state)
-    batch.state.on_cuda = False  # a kernel has its own ways to accumulate
     token = primitives.twin.set(_Twins(tape))
     try:
-        with python_unchanged(batch), Escapes(tape), _Operators(tape):
+        with Escapes(tape), _Operators(tape):
             batch.step()
     except CannotFuse as error:
         tape.note("refuse", str(error))  # lowering may find an earlier cause
@@ -91,8 +90,13 @@ def _describe(func: Any) -> tuple[str, bool, bool, bool]:
 class _Twins:
     """The fused side of `primitives`. What they return is zeros, which are a valid index of anything."""
 
+    idles = False
+
     def __init__(self, tape: Tape) -> None:
         self._tape = tape
+
+    def accumulate(self, target: Tensor, index: Tensor, amount: Tensor, shared: bool) -> None:
+        target.scatter_add_(1, index, amount)  # a kernel has its own ways to keep the order
 
     def when(self, mask: Tensor, block: Callable[[Tensor], None]) -> None:
         if self._tape.is_traced(mask) or mask.any():

@@ -20,10 +20,27 @@ SEQUENCES = (list, tuple)
 class Tape:
     def __init__(self, state: State) -> None:
         self.events: list[tuple[str, list[Any]]] = []
-        self.key: list[Any] = [state.shared, *((s.tensor.dtype, s.tensor.shape, *s[1:]) for s in state.slots)]
+        self._form: list[Any] = [state.shared, *((s.tensor.dtype, s.tensor.shape, *s[1:]) for s in state.slots)]
         self.constants: dict[int, Tensor] = {}  # whole storages by their addresses, in the order of first use
         self._numbers = {address(slot.tensor): number for number, slot in enumerate(state.slots)}
+        self._uses: list[Tensor] = []  # each constant, each time that the step uses it
+        self._storages: list[tuple[int, int]] = []  # the number and the length of the storage of each of those
         self._made: dict[int, Tensor] = {}  # held, so that no storage's address is used twice
+
+    @property
+    def key(self) -> tuple[Any, ...]:
+        contents = []
+        for tensor in self._uses:
+            small = [part for part in (whole_storage(tensor), tensor) if part.numel() <= LANES * UNROLL_LIMIT]
+            contents.append(np.array(small[0].tolist()).tobytes() if small else None)
+        return *self._form, *self._storages, *contents
+
+    def repeats(self, other: "Tape") -> bool:
+        """Whether the two steps do the same, though one may have made a constant that the other found in a cache."""
+        return self._form == other._form and all(
+            torch.allclose(ours, theirs, rtol=0, atol=0, equal_nan=True)
+            for ours, theirs in zip(self._uses, other._uses, strict=True)
+        )
 
     def is_traced(self, tensor: Tensor) -> bool:
         """Whether the tensor depends on the state. Anything else is a constant."""
@@ -40,21 +57,21 @@ class Tape:
         return address(tensor) in self._made or address(tensor) in self._numbers
 
     def note(self, event: str, *arguments: Any) -> None:
-        self.key.append(event)
+        self._form.append(event)
         self.events.append((event, self._held(arguments)))
 
     def _held(self, item: Any) -> Any:
         """`item` as it is now, whatever the step does to it later."""
         if isinstance(item, Tensor):
             number = self._numbers.get(address(item))
-            self.key.append((number, item.dtype, item.shape, item.stride(), item.storage_offset()))
+            self._form.append((number, item.dtype, item.shape, item.stride(), item.storage_offset()))
             return self._constant(item.detach()) if number is None and item.numel() else item.detach()
         if isinstance(item, SEQUENCES):
-            self.key.append(len(item))
+            self._form.append(len(item))
             return [self._held(part) for part in item]
         if isinstance(item, dict):
             return dict(self._held(list(item.items())))
-        self.key.append(item if isinstance(item, torch._ops.OpOverload) else repr(item))  # 0, 0.0 and -0.0 differ
+        self._form.append(item if isinstance(item, torch._ops.OpOverload) else repr(item))  # 0, 0.0 and -0.0 differ
         return item
 
     def _constant(self, tensor: Tensor) -> Tensor:
@@ -63,7 +80,6 @@ class Tape:
             flat = flat.clone()
             tensor = flat.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
         self.constants.setdefault(address(flat), flat)
-        readable = (part for part in (flat, tensor) if part.numel() <= LANES * UNROLL_LIMIT)
-        contents = next((np.array(part.tolist()).tobytes() for part in readable), None)
-        self.key.append((list(self.constants).index(address(flat)), len(flat), contents))
+        self._uses.append(tensor)
+        self._storages.append((list(self.constants).index(address(flat)), len(flat)))
         return tensor
