@@ -39,7 +39,8 @@ def derived() -> Any:
 
 
 def given_fields(component: Any) -> list[dataclasses.Field[Any]]:
-    return [field for field in dataclasses.fields(component) if field.init]
+    """The fields that a user sets. One marked "internal" is only carried over by `dataclasses.replace`."""
+    return [field for field in dataclasses.fields(component) if field.init and "internal" not in field.metadata]
 
 
 @dataclasses.dataclass(frozen=True)
