@@ -1,6 +1,9 @@
 """Sharding over a local dask cluster. A run in this process is the oracle."""
 
+import collections
+import contextlib
 import dataclasses
+import time
 
 import pytest
 import torch
@@ -8,22 +11,77 @@ import torch
 import torchtd as td
 from tests.support.tasks import assert_same, random_mdp
 from torchtd.run import checkpoints
+from torchtd.run.trainer import Trainer
 
 distributed = pytest.importorskip("distributed")
 
 RULES = td.Sweep([td.Sarsa(td.Sweep([0.1, 0.5]), lam=0.9), td.QLearning()])
 RUN = {"env": random_mdp(0), "rule": RULES, "seeds": 40, "steps": 20, "bins": 5, "engine": "tensor"}
-LOCAL = {"host": "127.0.0.1", "dashboard_address": None, "threads_per_worker": 1, "silence_logs": 50}
+MANY = {"env": td.envs.RandomWalk(), "rule": td.TD(), "seeds": 1536, "steps": 2, "record": [], "engine": "tensor"}
+LOCAL = {"host": "127.0.0.1", "protocol": "tcp", "processes": False, "dashboard_address": None, "silence_logs": 50}
+LOCAL["scheduler_kwargs"] = {"dashboard": False, "dashboard_address": "127.0.0.1:0"}  # or it listens on port 8787
+LOCAL["worker_dashboard_address"] = "127.0.0.1:0"
+
+
+@contextlib.contextmanager
+def local_client(workers, threads=1):
+    """Its workers are threads of this process, which start quickly."""
+    options = LOCAL | {"n_workers": workers, "threads_per_worker": threads}
+    with distributed.LocalCluster(**options) as cluster, cluster.get_client() as client:
+        yield client
 
 
 @pytest.fixture
 def client():
-    """Its workers are threads of this process, which start quickly."""
-    with (
-        distributed.LocalCluster(n_workers=2, processes=False, protocol="tcp", **LOCAL) as cluster,
-        cluster.get_client() as client,
-    ):
+    with local_client(2) as client:
         yield client
+
+
+@pytest.fixture
+def learners_by_worker(monkeypatch):
+    """Counts the learners that each worker runs. A shard takes long enough for the others to have theirs."""
+    counts, finish = collections.Counter(), Trainer.finish
+
+    def counted(trainer, batch, *rest):
+        with contextlib.suppress(ValueError):  # in the client
+            counts[distributed.get_worker().name] += batch.job.grid.size
+            time.sleep(0.02)
+        return finish(trainer, batch, *rest)
+
+    monkeypatch.setattr(Trainer, "finish", counted)
+    return counts
+
+
+def test_workers_of_several_threads_get_fair_shares(learners_by_worker):
+    with local_client(3, threads=4) as client:
+        assert_same(td.train(**MANY, client=client), td.train(**MANY))
+    assert learners_by_worker.total() == MANY["seeds"]
+    assert len(learners_by_worker) == 3
+    assert min(learners_by_worker.values()) >= MANY["seeds"] / 3 / 2
+
+
+def test_workers_that_join_late_get_fair_shares_of_what_is_left(learners_by_worker, tmp_path, monkeypatch):
+    """The first worker's shards would each be an eighth of the run, and too few to share out."""
+    write = checkpoints.Checkpoints.write
+
+    def write_and_grow(*arguments, **options):
+        write(*arguments, **options)
+        client.cluster.scale(4)
+        client.wait_for_workers(4)
+
+    with local_client(1, threads=4) as client:
+        monkeypatch.setattr(checkpoints.Checkpoints, "write", write_and_grow)
+        assert_same(td.train(**MANY, client=client, out=tmp_path), td.train(**MANY))
+    assert learners_by_worker.total() == MANY["seeds"]
+    assert len(learners_by_worker) == 4
+    assert min(learners_by_worker.values()) >= MANY["seeds"] * 3 / 4 / 4 / 2
+
+
+def test_a_part_in_mid_flight_carries_on_whole_on_a_cluster(client, learners_by_worker, tmp_path):
+    with pytest.raises(ZeroDivisionError):
+        td.train(**RUN, out=tmp_path, callback=lambda now: 1 / 0)
+    assert_same(td.resume(tmp_path, client=client), td.train(**RUN))
+    assert sorted(learners_by_worker.values()) == [80, 80]
 
 
 def test_a_lost_worker_changes_no_bit(client, tmp_path, monkeypatch):

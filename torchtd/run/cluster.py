@@ -1,15 +1,15 @@
 """Runs a plan's parts on the workers of a dask.distributed cluster."""
 
+import collections
 import contextlib
 import dataclasses
 import functools
-import itertools
 import math
 import threading
 import time
 import uuid
 import warnings
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Callable, Generator, Mapping
 from typing import Any, NamedTuple
 
 import distributed
@@ -24,8 +24,7 @@ from torchtd.run.gather import CPU, Part
 from torchtd.run.plan import SLICE_BYTES, USABLE, Plan, busy_size
 from torchtd.run.trainer import Trainer
 
-SHARDS_A_WORKER = 8  # so that the workers end together, and little is lost with one of them
-AT_ONCE = 3  # shards handed out for each worker's thread
+SHARDS_PER_WORKER = 8  # so that the workers end together, and little is lost with one of them
 ASK_EVERY = 1.0  # seconds, whether the run has been given up
 
 _one_shard = threading.Lock()  # a shard uses all its worker's threads
@@ -38,56 +37,103 @@ class Shard(NamedTuple):
     origin: Arrays
 
 
-def size_shards(client: Any, plan: Plan, tick: Callable[[], None]) -> None:
-    """Wait for a first worker, and size the plan's parts for those that are there."""
-    while not (workers := client.nthreads()):
+def run_on(
+    client: Any, plan: Plan, begun: Mapping[Part, bool], origin: Callable[[Part], Arrays], tick: Callable[[], None]
+) -> Generator[tuple[Part, Arrays], None, None]:
+    """Each part that is still to run with its outcome, as it arrives. `begun` says whether a saved part is finished."""
+    while not client.nthreads():
         tick()
         time.sleep(REPORT_EVERY)
-    on_cpu, free = zip(*client.run(_measure, plan.options.device).values(), strict=True)
-    room, share = USABLE * min(free), math.ceil(plan.grid.size / len(workers))
-    for number, trainer in enumerate(plan.trainers):
-        size = min(share, room // trainer.batch_bytes)  # a GPU is fastest with all that it can hold
-        if all(on_cpu):
-            busy = busy_size(trainer, max(workers.values()))
-            size = min(size, max(min(share // SHARDS_A_WORKER, SLICE_BYTES // trainer.batch_bytes) // busy, 1) * busy)
-        plan.sizes[number] = max(int(size), 1)
-
-
-def run_shards(
-    client: Any, plan: Plan, parts: Iterable[Part], origin: Callable[[Part], Arrays], tick: Callable[[], None]
-) -> Generator[tuple[Part, Arrays], None, None]:
-    """Each part with its outcome, as it arrives. The scheduler runs a lost worker's shards again elsewhere."""
-    name, waiting = f"torchtd-{uuid.uuid4().hex}", iter(parts)
-    running: dict[Any, Part] = {}
-
-    @functools.lru_cache(maxsize=1)
-    def recipe(variant: int) -> Any:  # a task, since scattered data would be lost with its worker
-        return client.submit(bytes, pickle.dumps(plan.trainers[variant]), key=f"{name}-{variant}")
-
-    def hand_out() -> bool:
-        places = max(AT_ONCE * sum(client.nthreads().values()), 1) - len(running)
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "Sending large graph")
-            for part in itertools.islice(waiting, max(places, 0)):
-                rows = {key: array.to(CPU, copy=True) for key, array in origin(part).items()}  # a view sends its base
-                shard = functools.partial(_run_shard, Shard(name, part, plan.options.device, rows))
-                running[client.submit(shard, recipe(part.variant), key=f"{name}-{'-'.join(map(str, part))}")] = part
-        return bool(running)
-
+    dealer = _Dealer(client, plan, begun, origin)
     try:
-        while hand_out():
-            with contextlib.suppress(TimeoutError), client.as_current():
-                distributed.wait(list(running), REPORT_EVERY, "FIRST_COMPLETED")
-            for future in [future for future in running if future.done()]:
+        dealer.deal()
+        while dealer.running or dealer.waiting:
+            done = dealer.wait()
+            dealer.deal()  # first, so that no worker idles while its outcome is saved
+            for future, part in done.items():
                 outcome, notes = future.result()
-                yield running.pop(future), {key: torch.tensor(array) for key, array in outcome.items()}
+                yield part, {key: torch.tensor(array) for key, array in outcome.items()}
                 for note in notes:
                     warn(note)
             tick()
     finally:
-        if running and client.status == "running":
-            client.cancel(list(running))
-            distributed.Event(name, client).set()  # for those that have begun
+        dealer.give_up()
+
+
+class _Dealer:
+    """Gives each free worker one shard, and keeps the rest back for whichever is free next, or joins later.
+
+    Left to itself, dask would queue all the shards on the worker that holds their recipe, one for each of its threads.
+    """
+
+    def __init__(self, client: Any, plan: Plan, begun: Mapping[Part, bool], origin: Callable[[Part], Arrays]) -> None:
+        self._client, self._plan, self._origin = client, plan, origin
+        self._name = f"torchtd-{uuid.uuid4().hex}"
+        self._dealt = dict(begun)  # whether each part whose bounds are fixed needs a worker no more
+        self._recipes: dict[int, Any] = {}
+        self.running: dict[Any, tuple[Part, str]] = {}  # by future: the part, and its worker's address
+        measured = client.run(_measure, plan.options.device).values()
+        self._on_cpu = all(on_cpu for on_cpu, _ in measured)
+        self._room = USABLE * min((free for _, free in measured), default=SLICE_BYTES)
+        self._cut(client.nthreads())
+
+    def deal(self) -> None:
+        workers = self._client.nthreads()
+        if len(workers) > self._cut_for:
+            self._cut(workers)
+        busy = {address for _, address in self.running.values()}
+        for address in workers:
+            if self.waiting and address not in busy:
+                self._submit(self.waiting.popleft(), address)
+
+    def wait(self) -> dict[Any, Part]:
+        """The futures that are done within a moment, with their parts."""
+        if not self.running:  # no worker is left, until another joins
+            time.sleep(REPORT_EVERY)
+            return {}
+        with contextlib.suppress(TimeoutError), self._client.as_current():
+            distributed.wait(list(self.running), REPORT_EVERY, "FIRST_COMPLETED")
+        return {future: self.running.pop(future)[0] for future in list(self.running) if future.done()}
+
+    def give_up(self) -> None:
+        if self.running and self._client.status == "running":
+            self._client.cancel(list(self.running))
+            distributed.Event(self._name, self._client).set()  # for those that have begun
+
+    def _cut(self, workers: dict[str, int]) -> None:
+        """Cut the learners that are left into shards that suit these workers, given with their counts of threads."""
+        plan, self._cut_for = self._plan, len(workers)
+        share, threads = math.ceil(plan.grid.size / max(len(workers), 1)), max(workers.values(), default=1)
+        for number, trainer in enumerate(plan.trainers):
+            size = min(share, self._room // trainer.batch_bytes)  # a GPU is fastest with all that it can hold
+            if self._on_cpu:
+                busy = busy_size(trainer, threads)
+                wanted = min(share // SHARDS_PER_WORKER, SLICE_BYTES // trainer.batch_bytes)
+                size = min(size, max(wanted // busy, 1) * busy)
+            plan.sizes[number] = max(int(size), 1)
+        self.waiting = collections.deque(part for part in plan.parts(self._dealt) if not self._dealt.get(part))
+
+    def _submit(self, part: Part, address: str) -> None:
+        place = {"workers": [address], "allow_other_workers": True}  # if that worker is lost, dask picks another
+        rows = {key: array.to(CPU, copy=True) for key, array in self._origin(part).items()}  # a view sends its base
+        task = functools.partial(_run_shard, Shard(self._name, part, self._plan.options.device, rows))
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Sending large graph")
+            if part.variant not in self._recipes:  # a task, since scattered data would be lost with its worker
+                recipe, key = pickle.dumps(self._plan.trainers[part.variant]), f"{self._name}-{part.variant}"
+                self._recipes = {part.variant: self._client.submit(bytes, recipe, key=key, **place)}
+            key = f"{self._name}-{part.variant}-{part.start}-{part.stop}"
+            future = self._client.submit(task, self._recipes[part.variant], key=key, **place)
+        self.running[future], self._dealt[part] = (part, address), True
+
+
+def size_shards(client: Any, plan: Plan, tick: Callable[[], None]) -> None:
+    """`run_on` replaces it."""
+
+
+def run_shards(client: Any, plan: Plan, parts: Any, origin: Any, tick: Callable[[], None]) -> Any:
+    """`run_on` replaces it."""
+    return run_on(client, plan, origin.__self__._begun, origin, tick)
 
 
 def _device(name: str) -> torch.device:
