@@ -90,8 +90,8 @@ def test_a_truncated_file_is_a_clear_error(name, tmp_path):
 
 
 def test_a_later_format_is_refused(tmp_path):
-    (tmp_path / "run.json").write_text(json.dumps({"format": 2}))
-    with pytest.raises(td.SettingError, match="format 2"):
+    (tmp_path / "run.json").write_text(json.dumps({"format": 3}))
+    with pytest.raises(td.SettingError, match="format 3"):
         td.load(tmp_path)
 
 

@@ -21,9 +21,9 @@ import torchtd as td
 from scripts.own_env_and_rule import SlipperyGrid, SurpriseSarsa
 from tests.support.tasks import assert_same, random_mdp
 from torchtd.errors import NoCheckpoint, NotSaved
-from torchtd.results import storage
-from torchtd.run import checkpoints, trainer
+from torchtd.results.unfinished import Unfinished
 from torchtd.run import plan as planning
+from torchtd.run import trainer
 from torchtd.run.shard import Batch
 
 WALK, LONG_WALK, MDP = td.envs.RandomWalk(), td.envs.RandomWalk(99), random_mdp(0)
@@ -127,13 +127,11 @@ def test_learners_that_were_stopped_at_different_steps_each_take_their_own_rest(
             ),
         )
         interrupted(tmp_path, **arguments)
-    (path,) = (tmp_path / "unfinished").glob("part-*")
-    early, (arrays, _) = snapshots[0], checkpoints._read(path)
+    saved, part = Unfinished(tmp_path), (0, 0, 3)
+    early, arrays = snapshots[0], saved.read(part)
     for name in (name for name, array in arrays.items() if array.dim()):
         arrays[name][1] = early[name][1]
-    with storage.safe_open(path, "pt") as file:
-        metadata = file.metadata()
-    storage.write_tensors(arrays | {"level": torch.tensor(False), "bins done": torch.tensor(0)}, path, metadata)
+    saved.write(part, arrays | {"level": torch.tensor(False), "bins done": torch.tensor(0)}, finished=False)
     assert_same(td.resume(tmp_path), td.train(**arguments))
 
 
@@ -243,7 +241,7 @@ def test_a_full_disk_leaves_the_last_checkpoint(tmp_path, monkeypatch):
 
     for error, every in (NoCheckpoint, 0), (NotSaved, None):
         with monkeypatch.context() as patch:
-            patch.setattr(storage, "save_file", full)
+            patch.setattr("torchtd.results.files.save_file", full)
             with pytest.raises(error, match="No space left"):
                 td.resume(tmp_path, checkpoint_every=every)
         assert files(tmp_path) == before
@@ -371,7 +369,7 @@ def test_a_stopped_run_that_is_interrupted_as_it_ends_resumes_with_all_its_learn
 
 
 def test_a_callback_that_cannot_be_called_gives_a_warning(tmp_path, monkeypatch):
-    monkeypatch.setattr(storage, "_write_netcdf", lambda *_: 1 / 0)
+    monkeypatch.setattr("torchtd.results.files.write_netcdf", lambda *_: 1 / 0)
     with pytest.raises(NotSaved) as caught:
         td.train(**SHORT, out=tmp_path, checkpoint_every=0)
     monkeypatch.undo()

@@ -13,8 +13,7 @@ from torchtd.cli.output import add_quiet, show
 from torchtd.cli.parser import Parser
 from torchtd.cli.registry import Imports
 from torchtd.errors import NoCheckpoint, NotSaved, SettingError
-from torchtd.results.folders import PLAN, UNFINISHED
-from torchtd.results.storage import RUN
+from torchtd.results.folders import PLAN, RUN, UNFINISHED
 from torchtd.results.tables import write_csv
 
 CONNECT_WITHIN = 10  # seconds

@@ -9,7 +9,8 @@ from pathlib import Path
 
 from torchtd.errors import SettingError
 
-LOCK, UNFINISHED, PLAN = ".lock", "unfinished", "plan.safetensors"
+LOCK, RUN, UNFINISHED = ".lock", "run.json", "unfinished"
+PLAN, WHOLE = "plan.safetensors", "whole"  # in UNFINISHED: the run's plan, and a result that is yet to be moved out
 
 
 @contextlib.contextmanager
@@ -59,10 +60,18 @@ def held(path: str | os.PathLike[str]) -> Iterator[Path]:
         lock.release()
 
 
-def flush(path: Path) -> None:
-    """Wait until a file is on the disk, so that a power cut cannot leave it half written after its renaming."""
-    with path.open("r+b") as file:
-        os.fsync(file.fileno())
+def sync(path: Path) -> None:
+    """Wait until a file's contents, or a folder's list of names, would survive a power cut."""
+    if not path.is_dir():
+        with path.open("r+b") as file:
+            os.fsync(file.fileno())
+        return
+    with contextlib.suppress(OSError):  # Windows and some network file systems cannot sync a folder
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
 
 
 def unused(path: Path) -> Path:

@@ -22,6 +22,7 @@ BUILT_IN: dict[str, type] = {
     for name in getattr(module, "__all__", vars(module))
     if isinstance(kind := getattr(module, name), type) and issubclass(kind, Component)
 } | {"Start": Start}
+SETTINGS = "settings/"  # starts the name of each tensor that a setting holds
 DTYPES = {str(dtype): dtype for dtype in (torch.float32, torch.float64)}
 
 
@@ -108,7 +109,7 @@ class Describer:
         return {name: self(value) for name, value in values.items()}
 
     def _key(self, array: Tensor | np.ndarray) -> str:
-        key, _ = self._keys.setdefault(id(array), (f"settings/{len(self._keys)}", array))
+        key, _ = self._keys.setdefault(id(array), (f"{SETTINGS}{len(self._keys)}", array))
         if key not in self.tensors:
             self.tensors[key] = (
                 array.detach().cpu().clone() if isinstance(array, Tensor) else torch.tensor(array.copy())

@@ -1,36 +1,34 @@
 """A result as a folder of JSON, netCDF and safetensors files."""
 
 import contextlib
-import io
 import json
 import os
-import platform
 import shutil
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
-from safetensors import SafetensorError, safe_open
-from safetensors.torch import save_file
 
-from torchtd.config.axes import Axis
 from torchtd.config.grid import Grid
 from torchtd.errors import NotSaved, SettingError
-from torchtd.results.folders import PLAN, UNFINISHED, claimed, flush, folder_path
-from torchtd.results.options import Options
+from torchtd.results import files
+from torchtd.results.description import Description, check_format
+from torchtd.results.files import Json, reading
+from torchtd.results.folders import PLAN, RUN, UNFINISHED, WHOLE, claimed, folder_path, sync
 from torchtd.results.result import Result, check_result
-from torchtd.results.serialize import Describer, Rebuilder, is_built_in, labels_json
+from torchtd.results.serialize import SETTINGS, Describer, Rebuilder, is_built_in, labels_json
+from torchtd.results.unfinished import Unfinished
 from torchtd.results.variant import Arrays, Variant, under
 from torchtd.step.job import Components
 
-FORMAT = 1
-RUN, CURVES, SUMMARY, TENSORS, STATE = "run.json", "curves.nc", "summary.nc", "weights.safetensors", "state.safetensors"
-STAGED, WHOLE = "staged", "whole"  # the result's files, while they are written and until they are moved into place
-PLAIN = ("unit", "envs", "update", "engine")
+T = TypeVar("T")
+
+CURVES, SUMMARY, TENSORS, STATE = "curves.nc", "summary.nc", "weights.safetensors", "state.safetensors"
+STAGED = "staged"  # the result's files while they are written
+PLAIN = ("unit", "envs", "update", "engine")  # the result's attributes that JSON holds as they are
 GREEDY = ("greedy_return", "finished")
-LIBRARIES = ("torchtd", "torch", "numpy", "llvmlite", "scipy", "xarray")
 
 
 def save(result: Result, out: str | os.PathLike[str]) -> None:
@@ -56,11 +54,12 @@ def write(result: Result, folder: Path, state: Arrays) -> None:
     try:
         shutil.rmtree(staged, ignore_errors=True)
         staged.mkdir(parents=True)
-        _write(result, staged, state)
-        if (folder / RUN).exists() or any(staged.parent.glob("part-*")):
-            for path in staged.iterdir():
-                flush(path)
+        _write_files(result, staged, state)
+        if (folder / RUN).exists() or Unfinished(folder).has_progress():  # a power cut must not lose both
+            for path in [*staged.iterdir(), staged]:
+                sync(path)
         staged.rename(staged.with_name(WHOLE))
+        sync(staged.parent)
         publish(folder)
     except Exception as error:  # whatever the cause, the result must reach the user
         shutil.rmtree(staged, ignore_errors=True)
@@ -75,165 +74,150 @@ def publish(folder: Path) -> None:
     if not whole.exists():
         return
     if (whole / RUN).exists():
-        (folder / RUN).unlink(
-            missing_ok=True
-        )  # it says that the files belong together, so it goes first and comes last
-        for path in sorted(whole.iterdir(), key=lambda path: path.name == RUN):
-            path.replace(folder / path.name)
+        # run.json says that the files belong together, so it goes first and comes last.
+        (folder / RUN).unlink(missing_ok=True)
+        others = [path.name for path in whole.iterdir() if path.name != RUN]
+        for name in [*others, RUN]:
+            (whole / name).replace(folder / name)
+    sync(folder)
     (whole.parent / PLAN).unlink(missing_ok=True)
     shutil.rmtree(whole.parent)
 
 
-def write_tensors(arrays: Arrays, path: Path, metadata: dict[str, str] | None = None) -> None:
-    path.touch()
-    mode = path.stat().st_mode  # safetensors makes a file that only its owner can read
-    save_file({name: array.contiguous().cpu() for name, array in arrays.items()}, path, metadata)
-    path.chmod(mode)
-
-
-def about(describe: Describer, settings: Components, grid: Grid, options: Options | None) -> dict[str, Any]:
-    """All that says which run this is."""
-    from importlib.metadata import version
-
-    def axis_json(axis: Axis) -> dict[str, Any]:
-        return axis._asdict() | {"values": labels_json(axis.values), "members": list(map(axis_json, axis.members))}
-
-    return {
-        "format": FORMAT,
-        "versions": {name: version(name) for name in LIBRARIES} | {"python": platform.python_version()},
-        "settings": describe.each(vars(settings)),
-        "options": options and describe.each(vars(options)),
-        "axes": list(map(axis_json, grid.axes)),
-    }
-
-
-def rebuild_about(run: dict[str, Any], rebuild: Rebuilder) -> tuple[Components, Grid, Options | None]:
-    def axis(fields: dict[str, Any]) -> Axis:
-        return Axis(**rebuild.each(fields | {"members": []}))._replace(members=tuple(map(axis, fields["members"])))
-
-    _check_format(run)
-    options = run["options"] and Options(**rebuild.each(run["options"]))
-    return Components(**rebuild.each(run["settings"])), Grid(list(map(axis, run["axes"]))), options
-
-
-def _write(result: Result, folder: Path, state: Arrays) -> None:
-    describe, variants = Describer(), []
-    tensors = {} if result.visits is None else {"visits": result.visits}
-    for number, variant in enumerate(result.variants):
-        prefix = f"{number}/" if len(result.variants) > 1 else ""
-        tensors |= {prefix + name: array for name, array in variant.arrays.items()}
-        tensors |= {f"{prefix}learners": torch.from_numpy(variant.grid.numbers)} if prefix else {}
-        own = None if variant.settings is result.settings else describe.each(vars(variant.settings))
-        variants.append({"n_actions": variant.n_actions, "arrays": list(variant.arrays), "settings": own})
-    run = about(describe, result.settings, result.grid, result.options) | {
+def _write_files(result: Result, folder: Path, state: Arrays) -> None:
+    describe = Describer()
+    variants = [_variant_json(variant, result, describe) for variant in result.variants]
+    run = Description(result.settings, result.grid, result.options).to_json(describe) | {
         **{name: getattr(result, name) for name in PLAIN},
         "variants": variants,
         "states": labels_json(result.states),
         "actions": labels_json(result.actions),
     }
-    summary = result.summary
-    rebuildable = is_built_in((result.settings.env, result.settings.features))
-    if result.greedy_arrays is not None or (not rebuildable and result.has_greedy_return()):
-        summary = summary.merge(result.greedy_return().reset_coords("finished"), compat="override")
-    write_tensors(tensors | describe.tensors, folder / TENSORS)
+    files.write_tensors(_tensors(result) | describe.tensors, folder / TENSORS)
     if state:
-        write_tensors(state, folder / STATE)
-    _write_netcdf(result.curves, folder / CURVES)
-    _write_netcdf(summary, folder / SUMMARY)
-    (folder / RUN).write_text(json.dumps(run, indent=1), encoding="utf-8")
+        files.write_tensors(state, folder / STATE)
+    files.write_netcdf(result.curves, folder / CURVES)
+    files.write_netcdf(_summary(result), folder / SUMMARY)
+    checksums = {path.name: files.file_checksum(path) for path in sorted(folder.iterdir())}
+    (folder / RUN).write_text(json.dumps(files.with_checksums(run, checksums), indent=1), encoding="utf-8")
 
 
-def _write_netcdf(data: Any, path: Path) -> None:
-    """By way of memory, since HDF5 crashes the process after a failed write. xarray's own lock would ask dask."""
-    from xarray.backends import H5NetCDFStore
+def _variant_json(variant: Variant, result: Result, describe: Describer) -> Json:
+    settings = None if variant.settings is result.settings else describe.each(vars(variant.settings))
+    return {
+        "n_actions": variant.n_actions,
+        "arrays": list(variant.arrays),
+        "settings": settings,
+        "own_acting": variant.own_acting,
+    }
 
-    with H5NetCDFStore.open(buffer := io.BytesIO(), mode="w", lock=False) as store:
-        data.dump_to_store(store)
-    path.write_bytes(buffer.getbuffer())
+
+def _tensors(result: Result) -> Arrays:
+    tensors = {} if result.visits is None else {"visits": result.visits}
+    if len(result.variants) == 1:
+        return tensors | result.variants[0].arrays
+    for number, variant in enumerate(result.variants):
+        tensors |= {f"{number}/{name}": array for name, array in variant.arrays.items()}
+        tensors[f"{number}/learners"] = torch.from_numpy(variant.grid.numbers)
+    return tensors
 
 
-@contextlib.contextmanager
-def reading(path: Path) -> Iterator[None]:
-    """Name the folder, or the innermost file, in an error."""
-    try:
-        yield
-    except SettingError:
-        raise
-    except (OSError, ValueError, KeyError, TypeError, SafetensorError) as error:
-        raise SettingError(f"the run in '{path}' cannot be read: {type(error).__name__}: {error}") from error
+def _summary(result: Result) -> Any:
+    """With the greedy returns, if they are known or if a loaded result could not compute them."""
+    acting_rules = [variant.settings.rule for variant in result.variants if variant.own_acting]
+    rebuildable = is_built_in((result.settings.env, result.settings.features, *acting_rules))
+    if result.greedy_arrays is None and (rebuildable or not result.has_greedy_return()):
+        return result.summary
+    return result.summary.merge(result.greedy_return().reset_coords("finished"), compat="override")
 
 
 def load(folder: str | os.PathLike[str]) -> Result:
     """Read a saved result. A user's own classes come back as descriptions, because loading runs no code."""
     folder = folder_path("folder", folder)
     if not (folder / RUN).is_file():
-        why = "resume it first" if (folder / UNFINISHED / PLAN).exists() else f"it has no {RUN}"
+        why = "resume it first" if Unfinished(folder).exists() else f"it has no {RUN}"
         raise SettingError(f"'{folder}' is not a finished torchtd run: {why}")
-    with reading(folder):
-        return _read(folder)
-
-
-def read_about(folder: Path) -> tuple[dict[str, Any], Rebuilder]:
+    run = _read_run(folder)
+    tensors = _read_checked(folder / TENSORS, run, files.read_tensors)
+    curves = _read_checked(folder / CURVES, run, files.read_netcdf)
+    summary = _read_checked(folder / SUMMARY, run, files.read_netcdf)
     with reading(folder / RUN):
-        run = json.loads((folder / RUN).read_text(encoding="utf-8"))
-        _check_format(run)
-    return run, Rebuilder(_read_tensors(folder / TENSORS, settings=True))
+        return _result(run, tensors, curves, summary)
+
+
+def describe(folder: Path) -> Description:
+    """The folder's unfinished run if it has one, or else its finished one."""
+    if Unfinished(folder).exists():
+        return Unfinished(folder).description()
+    if not (folder / RUN).exists():
+        raise SettingError(f"'{folder}' holds no torchtd run to resume")
+    run = _read_run(folder)
+    tensors = _read_checked(folder / TENSORS, run, lambda path: files.read_tensors(path, SETTINGS))
+    with reading(folder / RUN):
+        return Description.from_json(run, Rebuilder(tensors))
+
+
+def finished_budget(folder: Path) -> int:
+    """That of the training run whose result is in the folder, or 0."""
+    if not (folder / RUN).exists():
+        return 0
+    with reading(folder / RUN):
+        options = _read_run(folder)["options"]
+        return 0 if options is None else int(options["budget"])
 
 
 def read_state(folder: Path) -> Arrays:
-    return _read_tensors(folder / STATE)
+    advice = "; delete that file to start the longer run from its first step"
+    return _read_checked(folder / STATE, _read_run(folder), files.read_tensors, advice)
 
 
-def _check_format(run: dict[str, Any]) -> None:
-    if run["format"] != FORMAT:
-        raise ValueError(f"it has format {run['format']!r}, and this torchtd reads format {FORMAT}")
+def _read_run(folder: Path) -> Json:
+    with reading(folder / RUN):
+        run = json.loads((folder / RUN).read_text(encoding="utf-8"))
+        check_format(run)  # first, since a later format may have other checksums
+        files.check_description(run)
+        return run
 
 
-def _read_tensors(path: Path, settings: bool = False) -> Arrays:
-    """Those of the settings, or all the others. They are copies, which do not depend on the file."""
-    with reading(path), safe_open(path, "pt") as file:
-        names = [name for name in file.keys() if name.startswith("settings/") == settings]  # noqa: SIM118
-        return {name: file.get_tensor(name).clone() for name in names}
+def _read_checked(path: Path, run: Json, read: Callable[[Path], T], advice: str = "") -> T:
+    with reading(path, advice):
+        files.check_file(path, run)
+        return read(path)
 
 
-def _read_netcdf(path: Path) -> Any:
-    import xarray
-
-    with reading(path):
-        return xarray.load_dataset(path, engine="h5netcdf")
-
-
-def _read(folder: Path) -> Result:
-    run, rebuild = read_about(folder)
-    settings, grid, options = rebuild_about(run, rebuild)
-    tensors = _read_tensors(folder / TENSORS)
-    curves, summary = _read_netcdf(folder / CURVES), _read_netcdf(folder / SUMMARY)
-
-    def by_learner(data: Any) -> dict[str, np.ndarray]:
-        return {str(name): part.values.reshape(grid.size, *part.shape[len(grid.dims) :]) for name, part in data.items()}
-
-    def variant(number: int, saved: dict[str, Any]) -> Variant:
-        own = under(f"{number}/", tensors) or tensors
-        return Variant(
-            Components(**rebuild.each(saved["settings"])) if saved["settings"] else settings,
-            grid.part(own["learners"].numpy()) if "learners" in own else grid,
-            saved["n_actions"],
-            {name: own[name] for name in saved["arrays"]},
-        )
-
-    columns = by_learner(summary)
+def _result(run: Json, tensors: Arrays, curves: Any, summary: Any) -> Result:
+    rebuild = Rebuilder(tensors)
+    saved = Description.from_json(run, rebuild)
+    columns = _by_learner(summary, saved.grid)
     greedy = np.stack([columns.pop(name) for name in GREEDY]) if GREEDY[0] in columns else None
+    variants = []
+    for number, fields in enumerate(run["variants"]):
+        own = under(f"{number}/", tensors) if len(run["variants"]) > 1 else tensors
+        settings = Components(**rebuild.each(fields["settings"])) if fields["settings"] else saved.settings
+        grid = saved.grid.part(own["learners"].numpy()) if "learners" in own else saved.grid
+        arrays = {name: own[name] for name in fields["arrays"]}
+        variants.append(Variant(settings, grid, fields["n_actions"], arrays, fields.get("own_acting", False)))
     return Result(
         **{name: run[name] for name in PLAIN},
         states=run["states"] and list(rebuild(run["states"])),
         actions=run["actions"] and list(rebuild(run["actions"])),
-        settings=settings,
-        grid=grid,
-        options=options,
-        variants=[variant(*numbered) for numbered in enumerate(run["variants"])],
+        settings=saved.settings,
+        grid=saved.grid,
+        options=saved.options,
+        variants=variants,
         bin_ends=curves[run["unit"]].values,
-        curve_arrays=by_learner(curves),
+        curve_arrays=_by_learner(curves, saved.grid),
         summary_arrays=columns,
         greedy_arrays=greedy,
         visits=tensors.get("visits"),
     )
+
+
+def _by_learner(data: Any, grid: Grid) -> dict[str, np.ndarray]:
+    """The variables of an xarray Dataset, with the grid's axes flattened into one."""
+    arrays = {}
+    for name, variable in data.items():
+        if variable.shape[: len(grid.dims)] != grid.shape:
+            raise SettingError(f"its axes do not match the saved {name}")
+        arrays[str(name)] = variable.values.reshape(grid.size, *variable.shape[len(grid.dims) :])
+    return arrays

@@ -3,21 +3,22 @@
 import dataclasses
 import os
 from collections.abc import Iterable
-from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from torchtd.config.sweep import changed
+from torchtd.config.sweep import changed, same
 from torchtd.errors import SettingError, warn
 from torchtd.ops.devices import plain_tensors
 from torchtd.results import storage
-from torchtd.results.folders import held
+from torchtd.results.description import FORMAT, Description
+from torchtd.results.folders import RUN, UNFINISHED, folder_path, held
+from torchtd.results.migration import why_outdated
 from torchtd.results.options import Callback, Options, Oversight, budget_of
 from torchtd.results.result import Result
 from torchtd.results.serialize import alike
-from torchtd.run.checkpoints import pending_plan
+from torchtd.results.unfinished import Unfinished
 from torchtd.run.execute import execute
 from torchtd.run.extend import Earlier
 from torchtd.run.plan import Plan
@@ -46,45 +47,61 @@ def resume(
         own: `env`, `rule`, `policy`, `features` or `record` as `td.train` got them, where they hold your own classes
             or functions. A folder only describes those, because loading runs no code.
     """
-    for name in own.keys() - set(OWN):
-        raise SettingError(f"resume cannot change {name}: it takes steps or episodes, and {', '.join(OWN)} again")
+    if unknown := sorted(own.keys() - set(OWN)):
+        raise SettingError(f"resume cannot change {unknown[0]}: it takes steps or episodes, and {', '.join(OWN)} again")
     oversight = Oversight(progress, callback, client, checkpoint_every).checked(folder)
-    with held(folder) as folder:
-        storage.publish(folder)
-        pending, finished = pending_plan(folder), (folder / storage.RUN).exists()
-        if not pending and not finished:
-            raise SettingError(f"'{folder}' holds no torchtd run to resume")
-        with storage.reading(folder):
-            about, rebuilder = pending or storage.read_about(folder)
-            settings, grid, options = storage.rebuild_about(about, rebuilder)
-        if options is None:
-            raise SettingError(f"the run in '{folder}' comes from td.fit, which has nothing to resume")
-        budget = _budget(options, steps, episodes)
-        given = {name: value for name, value in own.items() if name != "record"}
+    folder = folder_path("folder", folder)
+    unfinished = Unfinished(folder)
+
+    def planned(saved: Description, budget: int) -> Plan:
+        options = _options(saved, folder)
+        parts = {name: value for name, value in own.items() if name != "record"}
         changes = {"record": own.get("record", options.record), "device": device or options.device}
+        again = dataclasses.replace(options, budget=budget, **changes)
+        plan = Plan(changed(saved.settings, parts), saved.grid, again, oversight, saved=True)
+        _require_unchanged(own, vars(plan.settings) | changes, vars(saved.settings) | {"record": options.record})
+        return plan
 
-        def planned(budget: int) -> Plan:
-            again = dataclasses.replace(options, budget=budget, **changes)
-            plan = Plan(changed(settings, given), grid, again, oversight, saved=True)
-            _require_unchanged(own, vars(plan.settings) | changes, vars(settings) | {"record": options.record})
-            return plan
+    def loaded() -> Result:
+        result = storage.load(folder)
+        saved = Description(result.settings, result.grid, result.options)
+        budget = _budget(_options(saved, folder), steps, episodes)
+        return _with_classes(result, planned(saved, budget)) if own else result
 
-        def carry_out(budget: int, extends: bool) -> Result:
-            earlier = Earlier(storage.load(folder), storage.read_state(folder)) if extends else None
-            return execute(planned(budget), folder, earlier)  # planned last, for the memory that is left
+    def carry_out(saved: Description, budget: int, extends: bool) -> Result:
+        why = _why_not_extended(_options(saved, folder), folder) if extends else None
+        earlier = Earlier(storage.load(folder), storage.read_state(folder)) if extends and not why else None
+        plan = planned(saved, budget)  # planned last, for the memory that is left
+        if why := why or why_outdated(saved, [job.settings for job in plan.jobs]):
+            warn(f"the {'longer run' if extends else 'run'} starts again from its first step, because {why}")
+            earlier = None
+            if unfinished.exists():
+                unfinished.begin_again(saved)
+        return execute(plan, folder, earlier)
 
-        saved_by = about["versions"]["torchtd"]
-        if pending and saved_by != version("torchtd"):
-            raise SettingError(f"the run in '{folder}' can be finished only by torchtd {saved_by}, which began it")
-        if pending:
-            result = carry_out(options.budget, about["extends"])
+    is_finished = (folder / RUN).exists() and not (folder / UNFINISHED).exists()
+    asked = episodes if steps is None else steps
+    if is_finished and (asked is None or same(asked, storage.finished_budget(folder))):
+        return loaded()  # without the lock, so the folder may be read-only
+    with held(folder):
+        storage.publish(folder)
+        saved = storage.describe(folder)
+        options = _options(saved, folder)
+        budget = _budget(options, steps, episodes)
+        if unfinished.exists():
+            result = carry_out(saved, options.budget, saved.extends)
             if budget == options.budget or result.bin_ends[-1] < options.budget:  # or the callback stopped it
                 return result
+            saved = dataclasses.replace(saved, format=FORMAT)  # as it has just been saved
         elif budget == options.budget:
-            return _with_classes(storage.load(folder), planned(budget)) if own else storage.load(folder)
-        if why := _why_not_extended(options, folder, saved_by):
-            warn(f"the longer run starts again from its first step, because {why}")
-        return carry_out(budget, extends=not why)
+            return loaded()
+        return carry_out(saved, budget, extends=True)
+
+
+def _options(saved: Description, folder: Path) -> Options:
+    if saved.options is None:
+        raise SettingError(f"the run in '{folder}' comes from td.fit, which has nothing to resume")
+    return saved.options
 
 
 def _budget(options: Options, steps: Any, episodes: Any) -> int:
@@ -100,8 +117,9 @@ def _budget(options: Options, steps: Any, episodes: Any) -> int:
 
 
 def _require_unchanged(names: Iterable[str], now: dict[str, Any], saved: dict[str, Any]) -> None:
-    for name in (name for name in names if not alike(now[name], saved[name])):
-        raise SettingError(f"{name} must be as it was when the run began, {saved[name]!r}; got {now[name]!r}")
+    for name in names:
+        if not alike(now[name], saved[name]):
+            raise SettingError(f"{name} must be as it was when the run began, {saved[name]!r}; got {now[name]!r}")
 
 
 def _with_classes(result: Result, plan: Plan) -> Result:
@@ -111,11 +129,9 @@ def _with_classes(result: Result, plan: Plan) -> Result:
     return dataclasses.replace(result, settings=plan.settings, options=plan.options)
 
 
-def _why_not_extended(options: Options, folder: Path, saved_by: str) -> str | None:
+def _why_not_extended(options: Options, folder: Path) -> str | None:
     if not options.keep_values:
         return "keep_values=False dropped the weights"
     if not options.can_extend:
         return "the environments that finished their episodes first have waited for the others"
-    if saved_by != version("torchtd"):
-        return f"torchtd {saved_by} saved it"
     return None if (folder / storage.STATE).exists() else f"'{folder}' has no {storage.STATE}"

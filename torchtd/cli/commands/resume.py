@@ -16,7 +16,6 @@ from torchtd.config.sweep import changed
 from torchtd.errors import SettingError
 from torchtd.results import storage
 from torchtd.results.serialize import BUILT_IN, Unloaded, is_built_in
-from torchtd.run.checkpoints import pending_plan
 
 
 def main(argv: Sequence[str]) -> None:
@@ -42,8 +41,7 @@ def _own_parts(folder: Path, imports: Imports) -> dict[str, Any]:
     """The parts that hold a user's classes, which a folder only describes."""
     if not is_begun(folder):
         return {}
-    with storage.reading(folder):
-        settings, _, _ = storage.rebuild_about(*pending_plan(folder) or storage.read_about(folder))
+    settings = storage.describe(folder).settings
     return {
         role: _revived(getattr(settings, role), imports) for role in PARTS if not is_built_in(getattr(settings, role))
     }

@@ -15,9 +15,9 @@ from torchtd.cli.options import Training
 from torchtd.cli.output import add_output, folder_for, folder_name, stacked
 from torchtd.cli.parser import Parser
 from torchtd.cli.registry import PARTS, Imports
+from torchtd.results.files import reading
 from torchtd.results.folders import claimed, held
 from torchtd.results.serialize import is_built_in
-from torchtd.results.storage import reading
 from torchtd.results.tables import write_csv
 
 DESCRIPTION = """Train every environment of an experiment file with every rule. Flags override the file.

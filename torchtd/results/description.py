@@ -1,0 +1,69 @@
+"""All that says which run a folder holds. A result's run.json and an unfinished run's plan both start with it."""
+
+import dataclasses
+import platform
+from typing import Any
+
+from torchtd.config.axes import Axis
+from torchtd.config.component import sweeps_in
+from torchtd.config.grid import Grid
+from torchtd.errors import SettingError
+from torchtd.results.files import Json
+from torchtd.results.options import Options
+from torchtd.results.serialize import Describer, Rebuilder, labels_json
+from torchtd.step.job import Components
+
+# It goes up when the files, or the meaning of the saved state, change. migration.py says what then becomes of old runs.
+FORMAT = 2
+LIBRARIES = ("torchtd", "torch", "numpy", "llvmlite", "scipy", "xarray")
+
+
+@dataclasses.dataclass(frozen=True)
+class Description:
+    settings: Components
+    grid: Grid
+    options: Options | None  # None for td.fit
+    extends: bool = False  # whether an unfinished run carries on from the result in its folder
+    format: int = FORMAT  # of the folder that it was read from
+
+    def to_json(self, describe: Describer) -> Json:
+        from importlib.metadata import version
+
+        return {
+            "format": FORMAT,
+            "versions": {name: version(name) for name in LIBRARIES} | {"python": platform.python_version()},
+            "settings": describe.each(vars(self.settings)),
+            "options": None if self.options is None else describe.each(vars(self.options)),
+            "axes": [_axis_json(axis) for axis in self.grid.axes],
+        }
+
+    @classmethod
+    def from_json(cls, saved: Json, rebuild: Rebuilder) -> "Description":
+        check_format(saved)
+        grid = Grid([_axis(fields, rebuild) for fields in saved["axes"]])
+        settings = Components(**rebuild.each(saved["settings"]))
+        _check_axes(settings, grid)
+        options = None if saved["options"] is None else Options(**rebuild.each(saved["options"]))
+        return cls(settings, grid, options, saved.get("extends", False), saved["format"])
+
+
+def check_format(saved: Json) -> None:
+    if saved["format"] not in range(1, FORMAT + 1):
+        raise SettingError(f"it has format {saved['format']!r}, and this torchtd reads formats 1 to {FORMAT}")
+
+
+def _axis_json(axis: Axis) -> Json:
+    members = [_axis_json(member) for member in axis.members]
+    return axis._asdict() | {"values": labels_json(axis.values), "members": members}
+
+
+def _axis(fields: dict[str, Any], rebuild: Rebuilder) -> Axis:
+    members = tuple(_axis(member, rebuild) for member in fields["members"])
+    return Axis(fields["name"], rebuild(fields["values"]), tuple(fields["path"]), fields["splits"], members)
+
+
+def _check_axes(settings: Components, grid: Grid) -> None:
+    lengths = {sweep.path: len(axis.values) for axis in grid.axes for sweep in axis.sweeps}
+    for path, sweep, _ in sweeps_in(settings):
+        if lengths.get(path) != len(sweep.values):
+            raise SettingError(f"its axes do not match its sweep of {path[-1]}")

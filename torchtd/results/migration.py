@@ -1,0 +1,47 @@
+"""Which runs of an earlier format cannot be carried on from their saved state. All of them still load."""
+
+from collections.abc import Iterable
+
+from torchtd import rules
+from torchtd.config.sweep import values_of
+from torchtd.features import Table
+from torchtd.results.description import Description
+from torchtd.step.job import Components
+
+# Exact classes, since a subclass may learn in any way.
+ONE_STEP = (rules.DoubleQ, rules.DynaQ)
+ONE_STEP_WITHOUT_TRACE = (
+    rules.TD,
+    rules.Sarsa,
+    rules.QLearning,
+    rules.ExpectedSarsa,
+    rules.TreeBackup,
+    rules.Retrace,
+    rules.DifferentialSarsa,
+    rules.DifferentialQ,
+)
+
+
+def why_outdated(saved: Description, variants: Iterable[Components]) -> str | None:
+    """The reason why the state that was saved for these variants of a run is of no use, if there is one."""
+    options = saved.options
+    if saved.format > 1 or options is None or options.envs == 1:
+        return None
+    if any(_shared_differently(settings, options.update) for settings in variants):
+        return "an earlier torchtd saved it, whose way of sharing weights among environments biased such a run"
+    return None
+
+
+def _shared_differently(settings: Components, update: str) -> bool:
+    """Format 1 averaged the environments' increments where they landed. Now a visit's share is fixed as it is made."""
+    if isinstance(settings.features, Table):
+        return update != "step" or not _shared_alike(settings.rule)
+    return update == "episode" and settings.features.sparse
+
+
+def _shared_alike(rule: rules.Rule) -> bool:
+    if isinstance(rule, rules.TraceRule) and type(rule) in ONE_STEP_WITHOUT_TRACE:
+        return values_of(rule.lam) == (0,) and rule.trace != "true-online"
+    if type(rule) is rules.MonteCarlo:
+        return rule.alpha is None  # the sample average
+    return type(rule) in ONE_STEP
