@@ -1,6 +1,5 @@
 """The grid of learners: every swept setting crossed with the seeds."""
 
-import dataclasses
 import functools
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -12,8 +11,8 @@ from torch import Tensor
 
 from torchtd.config.axes import Axis, swept_axes
 from torchtd.config.checks import check_count, check_seed
-from torchtd.config.component import Component, FieldPath, narrowed, replace_settings
-from torchtd.config.sweep import Setting, Sweep, changed, plain
+from torchtd.config.component import Component, FieldPath, Place, attributes, map_tree, narrowed, replace_settings
+from torchtd.config.sweep import Setting, Sweep, plain
 from torchtd.errors import SettingError
 from torchtd.ops.state import State
 
@@ -124,7 +123,8 @@ class Grid:
     def find(self, coordinates: dict[str, Any]) -> int:
         """The number of the learner at `coordinates`. An axis with one value may be left out."""
         grid, learners = self.select(self.locate(coordinates))
-        for axis in (axis for axis in grid.axes if len(axis.values) > 1):
+        if open_axes := [axis for axis in grid.axes if len(axis.values) > 1]:
+            axis = open_axes[0]
             example = f"{axis.name}={axis.values[0]!r}"
             raise SettingError(f"choose one learner: {axis.name} has {len(axis.values)} values, such as {example}")
         return int(learners[0])
@@ -165,11 +165,11 @@ class Grid:
 
 def on_device(value: Any, dtype: torch.dtype, device: torch.device) -> Any:
     """Copy a component with the tensors that it holds on `device`, and the real ones in `dtype`."""
-    if isinstance(value, Tensor):
-        return value.detach().to(dtype if value.is_floating_point() else value.dtype).to(device)
-    if dataclasses.is_dataclass(value) and hasattr(value, "__dict__") and not isinstance(value, type):
-        return changed(value, {name: on_device(part, dtype, device) for name, part in vars(value).items()})
-    return value
+
+    def moved(tensor: Tensor, place: Place) -> Tensor:
+        return tensor.detach().to(dtype if tensor.is_floating_point() else tensor.dtype).to(device)
+
+    return map_tree(value, Tensor, moved, attributes)
 
 
 def repeated(component: C, count: int, dtype: torch.dtype, device: torch.device) -> C:

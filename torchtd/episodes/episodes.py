@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from torchtd.episodes.labels import UNKNOWN
+
 if TYPE_CHECKING:
     import pandas
-
-UNKNOWN = -1  # a next action that was not recorded
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -35,7 +35,7 @@ class Episodes:
 
     @classmethod
     def from_frame(cls, frame: "pandas.DataFrame", *, state: Sequence[str] | None = None) -> "Episodes":
-        """One row a step, with columns `episode`, `state` and `reward` (the one that followed).
+        """One row per step, with columns `episode`, `state` and `reward` (the one that followed).
 
         Optional: `action`; `dataset`, for independent sets; `t`, for the order within an episode; `prob`; and
         `terminated`, `next_state` and `next_action`, which on an episode's last row can say that it was cut short.
@@ -43,10 +43,7 @@ class Episodes:
         Args:
             state: The columns of a continuous state, such as ["x", "y"]. The next state is then `next_x` and `next_y`.
         """
-        from torchtd.episodes.frames import (
-            coordinates_of,  # pandas is loaded only here
-            read_frame,  # pandas is loaded only here
-        )
+        from torchtd.episodes.frames import coordinates_of, read_frame  # pandas is loaded only here
 
         return cls(**read_frame(frame, coordinates_of(state)))
 

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from torchtd.episodes.episodes import UNKNOWN
+from torchtd.episodes.labels import UNKNOWN, as_labels
 from torchtd.errors import SettingError
 
 OPTIONAL = ("action", "dataset", "t", "prob")
@@ -41,8 +41,8 @@ def coordinates_of(state: Sequence[str] | None) -> list[str]:
     names = [] if isinstance(state, str) or not np.iterable(state) else [column_name(name) for name in state]
     if not names or len(set(names)) < len(names):
         raise SettingError(f"state must be a list of different columns, such as ['x', 'y']; got {state!r}")
-    for name in {"episode", "reward", *OPTIONAL, *AT_ENDS}.intersection(names):
-        raise SettingError(f"state cannot use the column {name!r}, which has its own meaning: rename or copy it")
+    if taken := [name for name in names if name in ("episode", "reward", *OPTIONAL, *AT_ENDS)]:
+        raise SettingError(f"state cannot use the column {taken[0]!r}, which has its own meaning: rename or copy it")
     return names
 
 
@@ -100,8 +100,9 @@ def read_frame(frame: pd.DataFrame, coordinates: list[str]) -> dict[str, Any]:
 
 
 def refuse(frame: pd.DataFrame, wrong: Any, cause: Callable[..., str]) -> None:
-    for row in np.flatnonzero(wrong)[:1]:
-        raise BadRow.at(frame.index[row], cause(row))
+    rows = np.flatnonzero(wrong)
+    if len(rows):
+        raise BadRow.at(frame.index[rows[0]], cause(rows[0]))
 
 
 def _used_part(frame: pd.DataFrame, coordinates: list[str]) -> pd.DataFrame:
@@ -161,7 +162,7 @@ def _numbered(frame: pd.DataFrame, name: str, last: np.ndarray, cut: np.ndarray)
     given = frame[f"next_{name}"] if f"next_{name}" in frame else pd.Series(np.nan, frame.index)
     known = given.notna().to_numpy() & (cut | ~last)
     used = column.cat.categories if isinstance(column.dtype, pd.CategoricalDtype) else pd.unique(column)
-    labels = dict.fromkeys([*used.tolist(), *pd.unique(given[known & cut]).tolist()])
+    labels = dict.fromkeys([*as_labels(used), *as_labels(pd.unique(given[known & cut]))])
     try:
         ordered = sorted(int(label) if isinstance(label, float) and label.is_integer() else label for label in labels)
     except TypeError:

@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -39,6 +40,10 @@ class Features(Component):
     def count(self, n_observations: int | None) -> int:
         """The number of features, given the environment's `n_observations`."""
         raise NotImplementedError(f"{type(self).__name__} needs a count(n_observations) method")
+
+    def initial(self, seeds: np.ndarray) -> Tensor | None:
+        """The first weights of the learners with these seeds, if the features make their own."""
+        return None
 
     def active(self, obs: Tensor) -> Tensor:
         """The active features of each observation, as whole numbers of shape [env, k]. Repeats add up."""

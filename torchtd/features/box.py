@@ -63,18 +63,21 @@ class Boxed(Features):
 
     def scaled(self, obs: Tensor) -> Tensor:
         """Each coordinate from 0 to 1: [env, coordinate]."""
-        (low, high), margin = self._box, 0.0 if obs.is_floating_point() else 0.5
+        coordinates = self._coordinates(obs)
+        low, high = self._box
+        margin = 0.0 if obs.is_floating_point() else 0.5
         width = high - low + 2 * margin
         scale = torch.where(width > 0, 1 / width, 0)
-        return ((self._coordinates(obs).to(low.dtype) - (low - margin)) * scale).clamp(0, 1)
+        return ((coordinates.to(low.dtype) - (low - margin)) * scale).clamp(0, 1)
 
     def cells(self, obs: Tensor, count: int) -> Tensor:
         """In which of `count` equal parts of its range each coordinate lies: [env, coordinate]."""
         if obs.is_floating_point():
             cells = (self.scaled(obs) * count).int()
         else:
+            coordinates = self._coordinates(obs)
             low, high = self._whole_box
-            cells = ((2 * (self._coordinates(obs) - low) + 1) * count // (2 * (high - low + 1))).clamp(min=0)
+            cells = ((2 * (coordinates - low) + 1) * count // (2 * (high - low + 1))).clamp(min=0)
         return in_range(cells.clamp(max=count - 1).int(), count, "an observation of the env is NaN, so its tile")
 
     def _coordinates(self, obs: Tensor) -> Tensor:
@@ -85,7 +88,3 @@ class Boxed(Features):
                 f"but an observation has {coordinates.shape[1]}"
             )
         return coordinates
-
-
-def size_field(default: int, help: str) -> Any:
-    return dataclasses.field(default=default, metadata={"help": help})

@@ -76,7 +76,8 @@ class Function(DenseFeatures):
         return dataclasses.replace(self, size=vectors.shape[1])
 
     def count(self, n_observations: int | None) -> int:
-        assert self.size is not None
+        if self.size is None:
+            raise SettingError("Function learns its size from a task: use result.settings.features, or pass size=")
         return self.size
 
     def vector(self, obs: Tensor) -> Tensor:

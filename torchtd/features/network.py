@@ -19,7 +19,7 @@ from torchtd.ops.primitives import in_range
 
 @dataclasses.dataclass(frozen=True)
 class Network(DenseFeatures):
-    """`factory()` or `factory(inputs, outputs)` makes a module from a batch of inputs to one output an action, or one.
+    """`factory()` or `factory(inputs, outputs)` makes a module from a batch of inputs to one output per action, or one.
 
     It is called under each learner's seed, and the module runs in eval mode. A learner's weights are the module's
     parameters and real buffers, flattened in its own order. Those that need no gradient stay as they were made.
@@ -53,10 +53,11 @@ class Network(DenseFeatures):
         return ready
 
     def count(self, n_observations: int | None) -> int:
+        if not hasattr(self, "_module"):
+            raise SettingError("Network learns its sizes from a task: use result.settings.features")
         return sum(tensor.numel() for tensor in _tensors(self._module).values())
 
     def initial(self, seeds: np.ndarray) -> Tensor:
-        """The first weights of the learners with these seeds."""
         distinct, place = np.unique(seeds, return_inverse=True)
         made = (_tensors(self._make(int(seed))).values() for seed in distinct)
         return torch.stack([torch.cat([tensor.detach().ravel().cpu() for tensor in each]) for each in made])[place]

@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 
 from torchtd.config.checks import check_count
-from torchtd.config.component import setting
+from torchtd.config.component import option, setting
 from torchtd.config.sweep import Setting, values_of
 from torchtd.errors import SettingError
 from torchtd.features.base import DenseFeatures
-from torchtd.features.box import Boxed, size_field
+from torchtd.features.box import Boxed
 
 MAX_ORDER = 10_000
 
@@ -27,7 +27,7 @@ def crossed(parts: Tensor, combine: Callable[[Tensor, Tensor], Tensor]) -> Tenso
 
 @dataclasses.dataclass(frozen=True)
 class _Ordered(Boxed, DenseFeatures):
-    order: int = size_field(5, "highest power or frequency in each coordinate")
+    order: int = option(5, "highest power or frequency in each coordinate")
 
     def __post_init__(self) -> None:
         vars(self)["order"] = check_count("order", self.order, MAX_ORDER, low=0)
@@ -61,7 +61,7 @@ class Polynomial(_Ordered):
 class RadialBasis(Boxed, DenseFeatures):
     """Gaussian bumps of height 1 on an even grid that reaches the edges of the box."""
 
-    centres: int = size_field(5, "bumps across each coordinate's range")
+    centres: int = option(5, "bumps across each coordinate's range")
     width: Setting = setting(1.0, low=0, help="standard deviation, in distances between neighbouring centres")
 
     def __post_init__(self) -> None:
@@ -75,6 +75,7 @@ class RadialBasis(Boxed, DenseFeatures):
 
     def vector(self, obs: Tensor) -> Tensor:
         place = self.scaled(obs)[:, :, None] * (self.centres - 1)
-        distance = (place - torch.arange(self.centres, device=obs.device)) / self.width[:, None, None]
+        width = self.width[:, None, None] if isinstance(self.width, Tensor) else self.width  # a number, outside a run
+        distance = (place - torch.arange(self.centres, device=obs.device)) / width
         bumps = crossed(-0.5 * distance * distance, torch.add)
         return torch.where(bumps < -60, 0, bumps.clamp(min=-60).exp())  # subnormal numbers are slow

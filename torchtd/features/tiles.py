@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from torchtd.config.checks import check_count
-from torchtd.features.box import MAX_FEATURES, Boxed, size_field
+from torchtd.config.component import option
+from torchtd.features.box import MAX_FEATURES, Boxed
 
 MAX_TILINGS = 1024
 
@@ -15,7 +16,7 @@ MAX_TILINGS = 1024
 class Aggregate(Boxed):
     """State aggregation: one weight for each cell of a grid."""
 
-    groups: int = size_field(10, "equal parts of each coordinate's range")
+    groups: int = option(10, "equal parts of each coordinate's range")
 
     def __post_init__(self) -> None:
         vars(self)["groups"] = check_count("groups", self.groups, MAX_FEATURES)
@@ -38,8 +39,8 @@ class Tiles(Boxed):
     Tiling k is shifted by k / tilings of a tile in the first coordinate, 3k / tilings in the second, and so on.
     """
 
-    tilings: int = size_field(8, "overlapping grids")
-    tiles: int = size_field(8, "tiles across each coordinate's range")
+    tilings: int = option(8, "overlapping grids")
+    tiles: int = option(8, "tiles across each coordinate's range")
 
     def __post_init__(self) -> None:
         tilings, tiles = check_count("tilings", self.tilings, MAX_TILINGS), check_count("tiles", self.tiles, 2**20)

@@ -6,14 +6,14 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
-from torchtd.config.component import choice
+from torchtd.config.component import choice, option
 from torchtd.config.sweep import values_of
 from torchtd.memory.traces import KINDS, Trace
 from torchtd.memory.weights import Weights
 from torchtd.ops.primitives import ordered_sum
 from torchtd.policies import EpsilonGreedy, Policy
 from torchtd.rules.base import Batching, Transition
-from torchtd.rules.targets import Targeted, target_field
+from torchtd.rules.targets import Targeted
 from torchtd.rules.trace_rule import HELP, TraceRule
 
 
@@ -54,7 +54,9 @@ class ExpectedSarsa(Targeted, TraceRule):
 class TreeBackup(ExpectedSarsa):
     """Tree Backup(λ): the trace is scaled by π(a|s). Sutton & Barto (2018), section 12.10."""
 
-    target: Policy | None = target_field(EpsilonGreedy(0.0), "the policy whose values are learnt (default: greedy)")
+    target: Policy | None = option(
+        EpsilonGreedy(0.0), "the policy whose values are learnt (default: greedy)", kw_only=True
+    )
 
     @property
     def needs_prob(self) -> bool:
@@ -71,7 +73,9 @@ class TreeBackup(ExpectedSarsa):
 class Retrace(ExpectedSarsa):
     """Retrace(λ): the trace is scaled by min(1, ρ). Munos, Stepleton, Harutyunyan and Bellemare (2016)."""
 
-    target: Policy | None = target_field(EpsilonGreedy(0.0), "the policy whose values are learnt (default: greedy)")
+    target: Policy | None = option(
+        EpsilonGreedy(0.0), "the policy whose values are learnt (default: greedy)", kw_only=True
+    )
 
     def carried(self, t: Transition, values: Weights) -> Tensor:
         return self.ratio(t, values).clamp(max=1)

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchtd.config.component import FieldPath
+from torchtd.config.component import FieldPath, option
 from torchtd.envs import Environment
 from torchtd.errors import SettingError
 from torchtd.memory.weights import Weights
@@ -17,15 +17,13 @@ from torchtd.policies import Fixed, Policy, Uniform, as_policy, evenly, within_a
 from torchtd.rules.base import Rule, Transition
 
 
-def target_field(default: Policy | None, help: str) -> Any:
-    return dataclasses.field(default=default, kw_only=True, metadata={"help": help})
-
-
 @dataclasses.dataclass(frozen=True)
 class Targeted(Rule):
     """A rule with a `target`. Without one it learns about the policy that acts."""
 
-    target: Policy | None = target_field(None, "the policy whose values are learnt (default: the one that acts)")
+    target: Policy | None = option(
+        None, "the policy whose values are learnt (default: the one that acts)", kw_only=True
+    )
 
     def __post_init__(self) -> None:
         vars(self)["target"] = as_policy(self.target, "target")

@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from torchtd.config.grid import on_device
-from torchtd.episodes.episodes import UNKNOWN, Episodes
+from torchtd.episodes.episodes import Episodes
+from torchtd.episodes.labels import UNKNOWN
 from torchtd.errors import SettingError
 from torchtd.features import Space
 from torchtd.ops.noise import Noise
