@@ -59,7 +59,10 @@ def _axis_json(axis: Axis) -> Json:
 
 def _axis(fields: dict[str, Any], rebuild: Rebuilder) -> Axis:
     members = tuple(_axis(member, rebuild) for member in fields["members"])
-    return Axis(fields["name"], rebuild(fields["values"]), tuple(fields["path"]), fields["splits"], members)
+    labels = fields["values"]
+    # However many seeds these are, nothing lists them before the saved arrays or the free memory have bounded them.
+    values = range(*labels["range"]) if isinstance(labels, dict) else rebuild(labels)
+    return Axis(fields["name"], values, tuple(fields["path"]), fields["splits"], members)
 
 
 def _check_axes(settings: Components, grid: Grid) -> None:

@@ -1,15 +1,15 @@
-"""Output folders. Nothing is ever written over an earlier run, and one process at a time writes in a folder."""
+"""Output folders. Nothing is ever written over an earlier run."""
 
 import contextlib
-import itertools
 import os
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
 from torchtd.errors import SettingError
+from torchtd.results.lock import LOCK, held
 
-LOCK, RUN, UNFINISHED = ".lock", "run.json", "unfinished"
+RUN, UNFINISHED = "run.json", "unfinished"
 PLAN, WHOLE = "plan.safetensors", "whole"  # in UNFINISHED: the run's plan, and a result that is yet to be moved out
 
 
@@ -37,29 +37,6 @@ def claimed(out: str | os.PathLike[str]) -> Iterator[Path]:
                 folder.rmdir()
 
 
-@contextlib.contextmanager
-def held(path: str | os.PathLike[str]) -> Iterator[Path]:
-    """Lock a folder. The system lets go of the lock when the process ends, however that happens."""
-    import filelock
-
-    folder = folder_path("folder", path)
-    if not folder.is_dir():
-        raise SettingError(f"there is no folder '{folder}'")
-    lock = filelock.FileLock(folder / LOCK)
-    try:
-        lock.acquire(timeout=0)
-    except filelock.Timeout:
-        raise SettingError(f"'{folder}' is in use by a run that is still going") from None
-    except OSError as error:
-        raise SettingError(f"cannot write to '{folder}': {error.strerror}") from None
-    try:
-        yield folder
-    finally:
-        with contextlib.suppress(OSError):
-            (folder / LOCK).unlink()
-        lock.release()
-
-
 def sync(path: Path) -> None:
     """Wait until a file's contents, or a folder's list of names, would survive a power cut."""
     if not path.is_dir():
@@ -76,14 +53,17 @@ def sync(path: Path) -> None:
 
 def unused(path: Path) -> Path:
     """`path`, or the first of path-2, path-3, ... that does not exist."""
-    candidates = (path.with_name(f"{path.name}-{number}") for number in itertools.count(2))
-    return next(folder for folder in itertools.chain([path], candidates) if not os.path.lexists(folder))
+    candidate, number = path, 1
+    while os.path.lexists(candidate):
+        number += 1
+        candidate = path.with_name(f"{path.name}-{number}")
+    return candidate
 
 
 def folder_path(name: str, path: object) -> Path:
-    if not isinstance(path, str | os.PathLike):
+    if not isinstance(path, str | os.PathLike) or "\0" in os.fspath(path):
         raise SettingError(f"{name} must be the path of a folder, got {path!r}")
-    return Path(path).expanduser()
+    return Path(os.path.expanduser(path))  # unlike Path's, it leaves "~draft" alone if there is no such user
 
 
 def _require_empty(folder: Path, killed: bool) -> None:

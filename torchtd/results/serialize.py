@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from torchtd import envs, features, policies, rules, schedules
-from torchtd.config.component import Component, given_fields
-from torchtd.config.sweep import Sweep, changed, plain
+from torchtd.config.component import Component, given_fields, given_parts, walk
+from torchtd.config.sweep import Sweep, changed, plain, values_of
 from torchtd.errors import SettingError, warn
 from torchtd.results.warm_start import Start
 
@@ -23,6 +23,8 @@ BUILT_IN: dict[str, type] = {
     if isinstance(kind := getattr(module, name), type) and issubclass(kind, Component)
 } | {"Start": Start}
 SETTINGS = "settings/"  # starts the name of each tensor that a setting holds
+DESCRIBED = str | int | float | range | Sweep | torch.dtype | os.PathLike | None
+LONGEST_RANGE = 2**20  # in a setting, unless a saved array is as long
 DTYPES = {str(dtype): dtype for dtype in (torch.float32, torch.float64)}
 
 
@@ -38,37 +40,33 @@ class Unloaded(Component):
         return self.name if self.fields is None else f"{self.name}({listed})"
 
 
-def _fields(component: Component) -> dict[str, Any]:
-    return {field.name: getattr(component, field.name) for field in given_fields(component)}
-
-
 def _is_array(value: Any) -> bool:
     return isinstance(value, Tensor) or (isinstance(value, np.ndarray) and value.dtype.kind in "biuf")
 
 
 def foreign(value: Any) -> Iterator[Any]:
     """All in `value` that cannot be rebuilt from its description."""
-    if isinstance(value, Component) and BUILT_IN.get(type(value).__name__) is type(value):
-        value = _fields(value)
-    if isinstance(value, Sweep):
-        value = () if value.numeric else value.values
-    if isinstance(value, Mapping | tuple | list) or (isinstance(value, np.ndarray) and not _is_array(value)):
-        for part in value.items() if isinstance(value, Mapping) else value:
-            yield from foreign(part)
-    elif not (
-        _is_array(value) or isinstance(plain(value), str | int | float | range | torch.dtype | os.PathLike | None)
-    ):
-        yield value
+    for part, _ in walk(value):
+        if _is_array(part) or type(part) is tuple or BUILT_IN.get(type(part).__name__) is type(part):
+            continue
+        part = plain(part)
+        if isinstance(part, Mapping):  # `walk` opens only what may hold sweeps
+            yield from foreign(tuple(part.items()))
+        elif isinstance(part, list | tuple | np.ndarray):
+            yield from foreign(tuple(part))
+        elif not isinstance(part, DESCRIBED):
+            yield part
 
 
 def is_built_in(value: Any) -> bool:
-    return not any(True for _ in foreign(value))
+    return not list(foreign(value))
 
 
 def require_loaded(arguments: dict[str, Any]) -> None:
     for name, value in arguments.items():
-        for part in (part for part in foreign(value) if isinstance(part, Unloaded)):
-            raise SettingError(f"{name} holds {part!r}, which a folder cannot rebuild: pass {name}= again")
+        for part in foreign(value):
+            if isinstance(part, Unloaded):
+                raise SettingError(f"{name} holds {part!r}, which a folder cannot rebuild: pass {name}= again")
 
 
 class Describer:
@@ -87,10 +85,8 @@ class Describer:
         if isinstance(value, Unloaded):
             return {"user's": value.name, "fields": value.fields and self.each(value.fields)}
         if isinstance(value, Component):
-            return {
-                "class" if is_built_in(value) else "user's": type(value).__name__,
-                "fields": self.each(_fields(value)),
-            }
+            kind = "class" if is_built_in(value) else "user's"
+            return {kind: type(value).__name__, "fields": self.each(given_parts(value) or {})}
         if isinstance(value, Sweep):
             return {"sweep": self(value.values), "labels": labels_json(value.labels), "along": value.along}
         if isinstance(value, range):
@@ -109,20 +105,21 @@ class Describer:
         return {name: self(value) for name, value in values.items()}
 
     def _key(self, array: Tensor | np.ndarray) -> str:
-        key, _ = self._keys.setdefault(id(array), (f"{SETTINGS}{len(self._keys)}", array))
-        if key not in self.tensors:
-            self.tensors[key] = (
-                array.detach().cpu().clone() if isinstance(array, Tensor) else torch.tensor(array.copy())
-            )
-        return key
+        if id(array) not in self._keys:
+            key = f"{SETTINGS}{len(self._keys)}"
+            self._keys[id(array)] = key, array
+            tensor = array.detach().cpu() if isinstance(array, Tensor) else torch.from_numpy(array.copy())
+            self.tensors[key] = tensor.clone()
+        return self._keys[id(array)][0]
 
 
 class Rebuilder:
-    """The values that a `Describer` with these tensors described."""
+    """The values that a `Describer` with these tensors described. The description may have been edited."""
 
     def __init__(self, tensors: dict[str, Tensor]) -> None:
         self.tensors = tensors
         self._made: dict[str, Any] = {}
+        self._longest_range = max([LONGEST_RANGE, *(tensor.numel() for tensor in tensors.values())])
 
     def __call__(self, value: Any) -> Any:
         match value:
@@ -132,9 +129,11 @@ class Rebuilder:
                 return self.tensors[key]
             case {"array": key}:
                 return self.tensors[key].numpy()
-            case {"sweep": values, "labels": labels, "along": along}:
+            case {"sweep": list(values), "labels": labels, "along": along}:
                 return changed(Sweep(self(values), along), {"labels": self(labels)})
             case {"range": numbers}:
+                if len(range(*numbers)) > self._longest_range:
+                    raise SettingError(f"{range(*numbers)} is too long for a setting")
                 return range(*numbers)
             case {"dict": items}:
                 return dict(self(items))
@@ -142,21 +141,36 @@ class Rebuilder:
                 return DTYPES[name]
             case {"user's": name, "fields": fields}:
                 return Unloaded(name, fields and self.each(fields))
+            case {"class": name, "fields": fields}:
+                text = json.dumps(value)
+                if text not in self._made:  # variants share parts, which may be slow to make
+                    self._made[text] = _make(name, self.each(fields))
+                return self._made[text]
             case dict():
-                if (key := json.dumps(value)) not in self._made:  # variants share parts, which may be slow to make
-                    self._made[key] = self._make(value["class"], self.each(value["fields"]))
-                return self._made[key]
+                raise SettingError(f"{json.dumps(value):.80} describes no setting")
         return value
 
     def each(self, values: Mapping[str, Any]) -> dict[str, Any]:
         return {name: self(value) for name, value in values.items()}
 
-    def _make(self, name: str, fields: dict[str, Any]) -> Any:
-        try:
-            return BUILT_IN[name](**fields)
-        except SettingError as error:  # such as a file that it names and that is gone
-            warn(f"{name} is loaded as a description only: {error}")
-            return Unloaded(name, fields)
+
+def _make(name: str, fields: dict[str, Any]) -> Component:
+    if name not in BUILT_IN:
+        raise SettingError(f"this torchtd has no class {name!r}")
+    try:
+        _refuse_paths(BUILT_IN[name], fields)
+        return BUILT_IN[name](**fields)
+    except SettingError as error:
+        warn(f"{name} is loaded as a description only: {error}")
+        return Unloaded(name, fields)
+
+
+def _refuse_paths(kind: type, fields: dict[str, Any]) -> None:
+    """A class that reads a file keeps its contents in place of its path, so a saved one has no need of a path."""
+    for field in given_fields(kind):
+        is_path = field.metadata.get("is_path")
+        if is_path and any(is_path(value) for value in values_of(fields.get(field.name, field.default))):
+            raise SettingError(f"its {field.name} names a file, and loading reads none outside the run's folder")
 
 
 def labels_json(labels: Any) -> Any:

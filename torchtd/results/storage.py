@@ -13,7 +13,7 @@ import torch
 
 from torchtd.config.grid import Grid
 from torchtd.errors import NotSaved, SettingError
-from torchtd.results import files
+from torchtd.results import files, lock
 from torchtd.results.description import Description, check_format
 from torchtd.results.files import Json, reading
 from torchtd.results.folders import PLAN, RUN, UNFINISHED, WHOLE, claimed, folder_path, sync
@@ -50,6 +50,8 @@ def saving(out: str | os.PathLike[str] | None) -> Iterator[Callable[[Result], No
 
 def write(result: Result, folder: Path, state: Arrays) -> None:
     """Put the result in place of the folder's checkpoints or earlier result, which stay until it is whole."""
+    if lock.is_lost(folder):
+        raise NotSaved(f"the result could not be written to '{folder}': {lock.LOST}", result)
     staged = folder / UNFINISHED / STAGED
     try:
         shutil.rmtree(staged, ignore_errors=True)

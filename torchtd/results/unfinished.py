@@ -13,7 +13,7 @@ from pathlib import Path
 from safetensors import SafetensorError
 
 from torchtd.errors import NoCheckpoint, SettingError
-from torchtd.results import files
+from torchtd.results import files, lock
 from torchtd.results.description import Description, check_format
 from torchtd.results.files import Json, reading
 from torchtd.results.folders import PLAN, UNFINISHED, WHOLE, sync
@@ -47,7 +47,8 @@ class Unfinished:
         self.begin(dataclasses.replace(description, extends=False))
 
     def discard(self) -> None:
-        shutil.rmtree(self._own, ignore_errors=True)
+        if not lock.is_lost(self._folder):
+            shutil.rmtree(self._own, ignore_errors=True)
 
     def description(self) -> Description:
         path = self._own / PLAN
@@ -86,6 +87,8 @@ class Unfinished:
     def _write(self, path: Path, arrays: Arrays, header: Json, durable: bool) -> None:
         arrays, partial = files.on_cpu(arrays), self._own / "partial"
         header = files.with_checksums(header | {"order": list(arrays)}, {"arrays": files.arrays_checksum(arrays)})
+        if lock.is_lost(self._folder):
+            raise NoCheckpoint(f"a checkpoint could not be written to '{self._folder}': {lock.LOST}")
         try:
             if not self._own.exists():
                 self._own.mkdir()
