@@ -9,7 +9,8 @@ import torch
 from torchtd.engines.base import Miniature, Steppable
 from torchtd.engines.fused.cpu.emit import CONTROL_SIZE, FAULT, NEXT_GROUP, STOP, Kernel
 from torchtd.engines.fused.engine import FusedEngine
-from torchtd.engines.fused.ir.program import WRITES, Program
+from torchtd.engines.fused.ir import kinds
+from torchtd.engines.fused.ir.program import Program, Rows
 from torchtd.engines.fused.llvm.compiler import widest
 
 MAX_ACCESSES = 3_000  # loads and stores in a kernel, which is what its compile time grows with
@@ -19,9 +20,9 @@ NO_LIMIT = 2**63 - 1
 def block_width(program: Program, learners: int, envs: int, threads: int) -> int:
     """Lanes a block: as many as fill it, while every thread still gets one and the kernel compiles quickly."""
     lanes = envs if envs > 1 else -(-learners // threads)
-    accesses = 1 + sum(op.kind in ("load", *WRITES) for op in program.ops)
+    accesses = 1 + sum(isinstance(op.kind, kinds.InMemory) for op in program.ops)
     width = min(widest(), 1 << (lanes - 1).bit_length(), 1 << max((MAX_ACCESSES // accesses).bit_length() - 1, 0))
-    longest = max(spec.width or 0 for spec in program.arrays if spec.rows == "lane")
+    longest = max(spec.width or 0 for spec in program.arrays if spec.rows is Rows.LANE)
     return width if width >= 4 and width * longest < 2**31 else 1  # a block's elements are numbered in 32 bits
 
 

@@ -10,7 +10,8 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from torchtd.engines.fused.cuda.sums import SharedBlock
-from torchtd.engines.fused.ir.program import WRITES, Program
+from torchtd.engines.fused.ir import kinds
+from torchtd.engines.fused.ir.program import Program, Rows
 from torchtd.engines.fused.llvm.builder import Builder, Typed, constant
 from torchtd.engines.fused.llvm.lanes import Argument, Block
 from torchtd.engines.fused.llvm.loops import ENVS, LEARNERS, LIMIT, SCRATCH, Loops
@@ -40,7 +41,7 @@ def by_learner(program: Program, running: int, shared: bool) -> Source:
 
 def by_lane(program: Program, running: int) -> Source:
     """A thread takes one environment through stage number `limit` of a step. A launch waits for the one before."""
-    if program.appends() or any(op.kind in ("each", "repeat") for op in program.ops):
+    if program.appends() or any(isinstance(op.kind, kinds.EntryLoop | kinds.Repeat) for op in program.ops):
         raise CannotFuse("on a GPU, it has no form for many envs that share weights and keep traces, lists or loops")
     loops, stages = _Threads(program, running, shared=True), itertools.count()
     code, lane = loops.code, loops.thread
@@ -96,23 +97,30 @@ class _Threads(Loops):
 
         They become registers. What does not fit goes to local memory, where adjacent threads' accesses coalesce.
         """
-        code, ops = self.code, self.ops
-        uses = [ops[number] for phase in self.phases for number in phase if ops[number].kind in ("load", *WRITES)]
-        fixed = {op.detail.array for op in uses} - {op.detail.array for op in uses if ops[op.args[0]].kind != "const"}
-        room, copies = MOST_HELD, []
-        for array in sorted(fixed):
+        code, room, copies = self.code, MOST_HELD, []
+        for array in self._with_constant_indices():
             spec, pointer, width = given = self.arguments[array]
-            if spec.rows == ("learner" if self.shared else "lane") and spec.width and spec.width <= room:
+            if spec.rows is (Rows.LEARNER if self.shared else Rows.LANE) and spec.width and spec.width <= room:
                 room -= spec.width
                 row = code.offset(given.stored, pointer, code.binary("mul", self.thread, width))
                 own = code.cell(f"[{spec.width} x {given.stored}]")
-                self.arguments[array] = Argument(spec._replace(rows="all"), own, width)
+                self.arguments[array] = Argument(spec._replace(rows=Rows.ALL), own, width)
                 copies += [(given.stored, row, own, place) for place in range(spec.width)]
         for stored, row, own, place in copies:
             code.store(code.load(stored, code.offset(stored, row, place)), code.offset(stored, own, place))
         yield
         for stored, row, own, place in copies:
             code.store(code.load(stored, code.offset(stored, own, place)), code.offset(stored, row, place))
+
+    def _with_constant_indices(self) -> list[int]:
+        used, varying = set(), set()
+        for number in itertools.chain(*self.phases):
+            op = self.ops[number]
+            if isinstance(op.kind, kinds.InMemory):
+                used.add(op.kind.array)
+                if not isinstance(self.ops[op.args[0]].kind, kinds.Const):
+                    varying.add(op.kind.array)
+        return sorted(used - varying)
 
     def array(self, array: int) -> tuple[Typed, Typed]:
         return Typed("ptr", f"%array{array}"), Typed("i64", f"%row{array}")

@@ -6,17 +6,18 @@ operators, which is the same until one of them reads what another writes. There 
 
 import itertools
 
-from torchtd.engines.fused.ir.program import WRITES, Program
+from torchtd.engines.fused.ir import kinds
+from torchtd.engines.fused.ir.program import Program, Rows
 
 
 def loops_around(program: Program, number: int) -> tuple[int, ...]:
-    return tuple(opener for opener in program.ops[number].scope if program.ops[opener].kind == "repeat")
+    return tuple(opener for opener in program.ops[number].scope if isinstance(program.ops[opener].kind, kinds.Repeat))
 
 
 def split(program: Program, shared: bool) -> list[list[int]]:
     """The live operations, in phases. Constants belong to none, and no phase of shared lanes straddles a `repeat`."""
     ops = program.ops
-    live = [number for number in program.live() if ops[number].kind not in ("const", "width")]
+    live = [number for number in program.live() if not isinstance(ops[number].kind, kinds.Invariant)]
     if not shared:
         return [live]
     phases: list[list[int]] = [[]]
@@ -25,14 +26,11 @@ def split(program: Program, shared: bool) -> list[list[int]]:
 
     def loop_of(number: int) -> int:
         # A loop over entries is never cut: what it does must not depend on their order.
-        return next((opener for opener in ops[number].scope if ops[opener].kind == "each"), number)
+        return next((opener for opener in ops[number].scope if isinstance(ops[opener].kind, kinds.EntryLoop)), number)
 
     for _, group in itertools.groupby(live, loop_of):
         unit = list(group)
-        reads = {ops[number].detail.array for number in unit if ops[number].kind == "load"}
-        writes = {(ops[number].detail.array, ops[number].operator) for number in unit if ops[number].kind in WRITES}
-        reads = {array for array in reads if program.arrays[array].rows == "learner"}
-        writes = {write for write in writes if program.arrays[write[0]].rows == "learner"}
+        reads, writes = _shared_accesses(program, unit)
         dirty = {array for array, _ in written}
         clash = any(write[0] in read or (write[0] in dirty and write not in written) for write in writes)
         straddles = phases[-1] and loops_around(program, phases[-1][-1]) != loops_around(program, unit[0])
@@ -43,3 +41,15 @@ def split(program: Program, shared: bool) -> list[list[int]]:
         read |= reads
         written |= writes
     return phases
+
+
+def _shared_accesses(program: Program, numbers: list[int]) -> tuple[set[int], set[tuple[int, int]]]:
+    """The shared arrays that these operations read, and each (array, operator) that they write."""
+    reads, writes = set(), set()
+    for number in numbers:
+        op = program.ops[number]
+        if isinstance(op.kind, kinds.Load) and program.arrays[op.kind.array].rows is Rows.LEARNER:
+            reads.add(op.kind.array)
+        elif isinstance(op.kind, kinds.Write) and program.arrays[op.kind.array].rows is Rows.LEARNER:
+            writes.add((op.kind.array, op.operator))
+    return reads, writes

@@ -4,103 +4,70 @@ import contextlib
 import math
 import struct
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from enum import StrEnum, auto
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
+from torchtd.engines.fused.ir import kinds
+from torchtd.engines.fused.ir.kinds import Arithmetic, Function, Kind, ListArrays
 from torchtd.errors import CannotFuse
 
 BOOL, INT32, INT64 = torch.bool, torch.int32, torch.int64
 DTYPES = (BOOL, torch.uint8, torch.int8, torch.int16, INT32, INT64, torch.float32, torch.float64)
-WRITES = ("store", "accumulate")
-EFFECTS = (*WRITES, "set", "find", "room", "keep", "bound")
-SCOPES = ("when", "each", "repeat")
 LANES = 2  # traced side by side, which shows whether one reads the other
 MAX_OPS = 20_000  # beyond this, compiling takes longer than most runs
+
+
+class Rows(StrEnum):
+    """What a row of an array belongs to."""
+
+    LANE = auto()
+    LEARNER = auto()  # its lanes share the row
+    ALL = auto()  # a constant, which has one row
 
 
 class Array(NamedTuple):
     """A tensor that the kernel is given a pointer to."""
 
     dtype: torch.dtype
-    rows: str  # what a row belongs to: "lane", "learner" (shared by its lanes), or "all" (a constant: one row)
+    rows: Rows
     width: int | None  # elements in a row; None if it is known only at run time
 
 
-class ListArrays(NamedTuple):
-    """The arrays of one `primitives.Lists`."""
-
-    length: int
-    keys: int
-    columns: tuple[int, ...]
-    size: float = math.inf  # the most keys that it can ever have
-
-
-class Loop(NamedTuple):
-    rare: bool
-    most: int | None
-
-
-class Element(NamedTuple):
-    """A place in each lane's row of an array, to which a load or a store adds its index."""
-
-    array: int
-    offset: int
-
-
 class Op(NamedTuple):
-    """Arithmetic kinds are named as in `instructions`. The others, as kind(args; detail):
+    """An operation is known by its number, which is its place in the program."""
 
-    const(; bits)          width(; array)          bound(index, size; message)
-    get(; element) and set(value; element): small state, which may stay in registers
-    load(index; element), and store or accumulate(index, value; element): any other
-    when(mask): opens a scope that is skipped if no lane has the mask
-    repeat(count; loop): opens a scope that runs until no lane has rounds left. In it, round is the round's number
-    find(key, mask; lists)
-    room(length; lists): notes that a list may grow by one
-    each(mask; lists): opens a scope that runs for each entry. In it, cursor and kept are where the entry is read and
-        written, and keep(flag) says whether it stays. With a size in place of lists, it runs for each cursor below that
-    """
-
-    kind: str
+    kind: Kind
     dtype: torch.dtype
     args: tuple[int, ...]
-    detail: Any
     version: int  # of the memory that a read sees, or an effect's place among the effects
-    operator: int  # for an effect, the tensor operator that it came from
-    scope: tuple[int, ...]  # the `when`, `each` and `repeat` operations that it is inside, outermost first
+    operator: int  # for a write, the tensor operator that it came from
+    scope: tuple[int, ...]  # the operations that open the scopes around it, outermost first
 
 
 class Program:
     def __init__(self) -> None:
         self.ops: list[Op] = []
         self.arrays: list[Array] = []
-        self.messages: list[str] = []  # of the errors that `bound` operations raise
+        self.messages: list[str] = []  # of the errors that `Bound` operations raise
         self.scope: tuple[int, ...] = ()
         self.operator = 0  # counts tensor operators: the writes of one do not wait for each other
         self._effects: list[list[int]] = [[] for _ in range(LANES)]
-        self._known: dict[tuple[Any, ...], int] = {}
+        self._known: dict[tuple[Kind, torch.dtype, tuple[int, ...], int], int] = {}
         self._constants: dict[int, Any] = {}
         self._below: dict[int, int] = {}  # values known to lie in 0 .. n - 1
 
-    def op(
-        self,
-        kind: str,
-        dtype: torch.dtype,
-        *args: "Value",
-        detail: Any = None,
-        version: int = 0,
-        lane: int | None = None,
-    ) -> "Value":
+    def op(self, kind: Kind, dtype: torch.dtype, *args: "Value", version: int = 0, lane: int | None = None) -> "Value":
         """The result of an operation, which is appended unless an equal one is in sight."""
         for arg in args:
             if arg.lane is not None and arg.lane != lane:
                 if lane is not None:
                     raise CannotFuse("one environment's result depends on another's")
                 lane = arg.lane
-        key = kind, dtype, tuple([arg.number for arg in args]), detail, version
+        key = kind, dtype, tuple([arg.number for arg in args]), version
         number = self._known.get(key)
         if number is None or not self._in_sight(number):
             if not all(map(self._in_sight, key[2])):
@@ -108,14 +75,13 @@ class Program:
             if len(self.ops) > MAX_OPS:
                 raise CannotFuse(f"the step unrolls to more than {MAX_OPS:,} scalar operations")
             number = self._known[key] = len(self.ops)
-            self.ops.append(
-                Op(*key, self.operator * (kind in WRITES), () if kind in ("const", "width") else self.scope)
-            )
+            operator = self.operator if isinstance(kind, kinds.Write) else 0
+            self.ops.append(Op(*key, operator, () if isinstance(kind, kinds.Invariant) else self.scope))
         return Value(self, number, dtype, lane)
 
-    def effect(self, kind: str, *args: "Value", detail: Any = None, lane: int) -> "Value":
+    def effect(self, kind: Kind, *args: "Value", lane: int) -> "Value":
         """Record an operation that changes something, or opens a scope."""
-        value = self.op(kind, INT32, *args, detail=detail, version=len(self._effects[lane]), lane=lane)
+        value = self.op(kind, INT32, *args, version=len(self._effects[lane]), lane=lane)
         self._effects[lane].append(value.number)
         return value
 
@@ -127,12 +93,12 @@ class Program:
         """The most keys that one step can add to each list."""
         counts: Counter[ListArrays] = Counter()
         for op in self.ops:
-            if op.kind in ("find", "room"):
-                rounds = [self.ops[opener].detail.most for opener in op.scope if self.ops[opener].kind == "repeat"]
-                most = min(counts[op.detail] + (math.inf if None in rounds else math.prod(rounds)), op.detail.size)
+            if isinstance(op.kind, kinds.Append):
+                lists = op.kind.lists
+                most = min(counts[lists] + self._most_rounds(op), lists.size)
                 if most == math.inf:
                     raise CannotFuse("an episode's history grows inside a loop that has no bound")
-                counts[op.detail] = int(most)
+                counts[lists] = int(most)
         return counts
 
     def const(self, number: Any, dtype: torch.dtype) -> "Value":
@@ -144,7 +110,7 @@ class Program:
         else:
             low, span = (0, 2) if dtype == BOOL else (torch.iinfo(dtype).min, 256**dtype.itemsize)
             bits = number = (int(bool(number) if dtype == BOOL else number) - low) % span + low
-        value = self.op("const", dtype, detail=bits)
+        value = self.op(kinds.Const(bits), dtype)
         self._constants[value.number] = number
         return value
 
@@ -160,7 +126,7 @@ class Program:
             self.messages.append(message)
         index = index.to(INT64 if index.dtype == INT64 else INT32)
         limit = size.to(index.dtype) if isinstance(size, Value) else self.const(size, index.dtype)
-        safe = self.op("bound", INT32, index, limit, detail=self.messages.index(message))
+        safe = self.op(kinds.Bound(self.messages.index(message)), INT32, index, limit)
         return self.assume_below(safe, size if isinstance(size, int) else 2**31)
 
     def ceiling(self, value: "Value") -> float:
@@ -185,7 +151,7 @@ class Program:
 
     def live(self) -> list[int]:
         """The numbers of the operations that an effect depends on, in order."""
-        needed = [op.kind in EFFECTS for op in self.ops]
+        needed = [isinstance(op.kind, kinds.Effect) for op in self.ops]
         for number in reversed(range(len(self.ops))):
             if needed[number]:
                 for other in (*self.ops[number].args, *self.ops[number].scope):
@@ -195,13 +161,20 @@ class Program:
     def by_need(self, numbers: list[int]) -> Iterator[int]:
         """Operations of one scope, with each piece of arithmetic put off until it is needed, which spares registers."""
         waiting = set(numbers)
-        stack = [*(n for n in numbers if self.ops[n].kind in (*EFFECTS, "get", "load")), *numbers][::-1]
+        ordered = [number for number in numbers if isinstance(self.ops[number].kind, kinds.Ordered)]
+        stack = [*reversed(numbers), *reversed(ordered)]
         while stack:
             if needs := [arg for arg in self.ops[stack[-1]].args if arg in waiting]:
                 stack.append(needs[0])
             elif (number := stack.pop()) in waiting:
                 waiting.remove(number)
                 yield number
+
+    def _most_rounds(self, op: Op) -> float:
+        """How often the loops around an operation can run it in one step."""
+        loops = [self.ops[opener].kind for opener in op.scope]
+        bounds = [loop.most for loop in loops if isinstance(loop, kinds.Repeat)]
+        return math.inf if None in bounds else math.prod(bound or 0 for bound in bounds)
 
     def _in_sight(self, number: int) -> bool:
         scope = self.ops[number].scope
@@ -233,11 +206,11 @@ class Value:
             return self.ne(0)
         if dtype not in DTYPES:
             raise CannotFuse(f"it has no {dtype}")
-        if op.kind == "cast" and self.dtype == INT64 and program.ops[op.args[0]].dtype == dtype == INT32:
+        if op.kind is Arithmetic.CAST and self.dtype == INT64 and program.ops[op.args[0]].dtype == dtype == INT32:
             return Value(program, op.args[0], dtype, self.lane)
-        return program.assume_below(program.op("cast", dtype, self), program.ceiling(self))
+        return program.assume_below(program.op(Arithmetic.CAST, dtype, self), program.ceiling(self))
 
-    def apply(self, kind: str, *others: Any) -> "Value":
+    def apply(self, kind: Arithmetic | Function, *others: Any) -> "Value":
         return self.program.op(kind, self.dtype, self, *map(self.like, others))
 
     def select(self, yes: "Value", no: Any, rarely: bool = False) -> "Value":
@@ -246,20 +219,20 @@ class Value:
             return yes if known else no
         if yes.same(no):
             return yes
-        chosen = program.op("rarely" if rarely else "select", yes.dtype, self, yes, no)
+        chosen = program.op(Arithmetic.RARELY if rarely else Arithmetic.SELECT, yes.dtype, self, yes, no)
         return program.assume_below(chosen, max(program.ceiling(yes), program.ceiling(no)))
 
     def eq(self, other: Any) -> "Value":
-        return self._compare("eq", other)
+        return self._compare(Arithmetic.EQ, other)
 
     def ne(self, other: Any) -> "Value":
-        return self._compare("ne", other)
+        return self._compare(Arithmetic.NE, other)
 
     def __lt__(self, other: Any) -> "Value":
-        return self._compare("lt", other)
+        return self._compare(Arithmetic.LT, other)
 
     def __le__(self, other: Any) -> "Value":
-        return self._compare("le", other)
+        return self._compare(Arithmetic.LE, other)
 
     def __gt__(self, other: Any) -> "Value":
         return self.like(other) < self
@@ -270,51 +243,51 @@ class Value:
     def __add__(self, other: Any) -> "Value":
         if self.dtype == BOOL:
             return self | other
-        return self._arithmetic("add", other, None if self.dtype.is_floating_point else 0, lambda a, b: a + b - 1)
+        return self._arithmetic(
+            Arithmetic.ADD, other, None if self.dtype.is_floating_point else 0, lambda a, b: a + b - 1
+        )
 
     def __mul__(self, other: Any) -> "Value":
         if self.dtype == BOOL:
             return self & other
-        return self._arithmetic("mul", other, 1, lambda a, b: (a - 1) * (b - 1) + 1)
+        return self._arithmetic(Arithmetic.MUL, other, 1, lambda a, b: (a - 1) * (b - 1) + 1)
 
     def __sub__(self, other: Any) -> "Value":
-        return self.apply("sub", other)
+        return self.apply(Arithmetic.SUB, other)
 
     def __truediv__(self, other: Any) -> "Value":
-        return self.apply("div", other)
+        return self.apply(Arithmetic.DIV, other)
 
     def __and__(self, other: Any) -> "Value":
         if self.dtype == BOOL and 0 in (self.program.constant(self), self.program.constant(self.like(other))):
             return self.like(0)
-        return self._arithmetic("and", other, 1 if self.dtype == BOOL else -1, min)
+        return self._arithmetic(Arithmetic.AND, other, 1 if self.dtype == BOOL else -1, min)
 
     def __or__(self, other: Any) -> "Value":
-        return self._arithmetic("or", other, 0, lambda a, b: np.inf)
+        return self._arithmetic(Arithmetic.OR, other, 0, lambda a, b: np.inf)
 
     def __xor__(self, other: Any) -> "Value":
-        return self.apply("xor", other)
+        return self.apply(Arithmetic.XOR, other)
 
     def __rshift__(self, count: int) -> "Value":
-        return self.apply("shr", count)
+        return self.apply(Arithmetic.SHR, count)
 
     def __invert__(self) -> "Value":
         return self ^ -1
 
     def __neg__(self) -> "Value":
-        return self.apply("neg") if self.dtype.is_floating_point else self.like(0) - self
+        return self.apply(Arithmetic.NEG) if self.dtype.is_floating_point else self.like(0) - self
 
-    def _compare(self, kind: str, other: Any) -> "Value":
+    def _compare(self, kind: Arithmetic, other: Any) -> "Value":
         other, program = self.like(other), self.program
-        if (
-            kind == "lt"
-            and program.constant(other) == 0
-            and program.ceiling(self) < np.inf
-            and self.dtype in (INT32, INT64)
-        ):
+        never_negative = self.dtype in (INT32, INT64) and program.ceiling(self) < np.inf
+        if kind is Arithmetic.LT and never_negative and program.constant(other) == 0:
             return program.const(False, BOOL)
         return program.op(kind, BOOL, self, other)
 
-    def _arithmetic(self, kind: str, other: Any, identity: int | None, ceiling: Any) -> "Value":
+    def _arithmetic(
+        self, kind: Arithmetic, other: Any, identity: int | None, ceiling: Callable[[float, float], float]
+    ) -> "Value":
         """Also tracks the range of whole numbers, so that most index checks and 64-bit arithmetic fall away."""
         program, other = self.program, self.like(other)
         if identity is not None and identity in (program.constant(self), program.constant(other)):

@@ -6,7 +6,9 @@ from collections import ChainMap
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from torchtd.engines.fused.ir.program import SCOPES, ListArrays, Program
+from torchtd.engines.fused.ir import kinds
+from torchtd.engines.fused.ir.program import Op, Program
+from torchtd.engines.fused.llvm import libm
 from torchtd.engines.fused.llvm.builder import Typed, constant
 from torchtd.engines.fused.llvm.instructions import arithmetic, literal
 from torchtd.engines.fused.llvm.lanes import RUN, Block
@@ -14,7 +16,9 @@ from torchtd.engines.fused.llvm.lanes import RUN, Block
 MOST_ROUNDS = constant("i32", 2**31 - 1)
 
 
-class Round(NamedTuple):
+class SharedRound(NamedTuple):
+    """A round of a loop that runs around several phases, for all of a learner's lanes."""
+
     number: Typed
     taken: Typed  # a cell, to be set if any lane takes this round
 
@@ -34,42 +38,49 @@ class Body:
         defined: Callable[[int, Typed], None],
         fault: Callable[[Typed, int], None],
         full: Callable[[Typed], None],
-        rounds: Mapping[int, Round],
+        rounds: Mapping[int, SharedRound],
     ) -> None:
         self._program, self._ops, self._block, self._code = program, program.ops, block, block.code
         self._outside, self._defined, self._fault, self._full = outside, defined, fault, full
         self._rounds = rounds
         self._known: ChainMap[Any, Any] = ChainMap()  # values, and the pointers made for an (array, index)
-        self._loads: dict[tuple[Any, ...], int] = {}
+        self._loads: dict[Op, int] = {}
 
     def value(self, number: int) -> Typed:
         op, width = self._ops[number], self._block.width
         if number in self._known:
             return self._known[number]
-        if op.kind == "const":
-            return literal(op.dtype, op.detail, width)
-        if op.kind == "width":
-            return self._code.splat(self._code.convert("trunc", self._block.arguments[op.detail].width, "i32"), width)
+        if isinstance(op.kind, kinds.Const):
+            return literal(op.dtype, op.kind.bits, width)
+        if isinstance(op.kind, kinds.Width):
+            row = self._block.arguments[op.kind.array].width
+            return self._code.splat(self._code.convert("trunc", row, "i32"), width)
         return self._outside(number)
 
     def emit(self, numbers: Sequence[int], depth: int = 0) -> None:
         """Emit operations whose first `depth` scopes are open."""
         ops = self._ops
-        numbers = [number for number in numbers if ops[number].kind not in SCOPES]
-        self._loads |= {
-            (ops[n].scope, ops[n].args, ops[n].detail, ops[n].version): n for n in numbers if ops[n].kind == "load"
-        }
-        for opener, group in itertools.groupby(numbers, lambda number: ops[number].scope[depth : depth + 1]):
-            if not opener:
+        numbers = [number for number in numbers if not isinstance(ops[number].kind, kinds.Scope)]
+        self._loads |= {ops[number]: number for number in self._only(kinds.Load, numbers)}
+        for openers, group in itertools.groupby(numbers, lambda number: ops[number].scope[depth : depth + 1]):
+            if openers:
+                self._emit_scope(openers[0], list(group), depth + 1)
+            else:
                 for number in self._program.by_need(list(group)):
                     self._emit_one(number)
-            elif ops[opener[0]].kind == "each":
-                self._each(opener[0], list(group), depth + 1)
-            elif ops[opener[0]].kind == "repeat":
-                self._repeat(opener[0], list(group), depth + 1)
-            else:
-                with self._code.only_if(self._code.any(self.value(ops[opener[0]].args[0]))), self._scope():
-                    self.emit(list(group), depth + 1)
+
+    def _emit_scope(self, opener: int, numbers: list[int], depth: int) -> None:
+        op = self._ops[opener]
+        if isinstance(op.kind, kinds.EntryLoop):
+            self._each(op.kind, op.args[0], numbers, depth)
+        elif isinstance(op.kind, kinds.Repeat):
+            self._repeat(op.kind, opener, numbers, depth)
+        else:
+            with self._code.only_if(self._code.any(self.value(op.args[0]))), self._scope():
+                self.emit(numbers, depth)
+
+    def _only(self, kind: type, numbers: Sequence[int]) -> list[int]:
+        return [number for number in numbers if isinstance(self._ops[number].kind, kind)]
 
     @contextlib.contextmanager
     def _scope(self) -> Iterator[None]:
@@ -86,43 +97,47 @@ class Body:
         if number in self._known:  # an element of an earlier run of loads, or a loop's own counter
             return
         args = [self.value(arg) for arg in op.args]
-        if op.kind == "get":
-            self._define(number, block.get(*op.detail))
-        elif op.kind == "set":
-            array, element = op.detail
-            block.set(array, element, args[0])
-        elif op.kind == "load":
-            self._load(number)
-        elif op.kind in ("store", "accumulate"):
-            array, offset = op.detail
-            getattr(block, op.kind)(array, self._pointers(array, op.args[0]), offset, args[1])
-        elif op.kind == "bound":
-            self._fault(code.any(code.binary("icmp uge", *args)), op.detail)
-            self._define(number, code.convert("trunc", args[0], "i32"))
-        elif op.kind == "find":
-            self._define(number, self._find(op.detail, *args))
-        elif op.kind == "room":
-            self._stop_when_full(op.detail, args[0])
-        else:
-            self._define(number, arithmetic(code, op.kind, op.dtype, self._ops[op.args[0]].dtype, args))
+        match op.kind:
+            case kinds.Arithmetic():
+                self._define(number, arithmetic(code, op.kind, op.dtype, self._ops[op.args[0]].dtype, args))
+            case kinds.Function():
+                self._define(number, libm.call(code, op.kind, *args))
+            case kinds.Get(array, offset):
+                self._define(number, block.get(array, offset))
+            case kinds.Set(array, offset):
+                block.set(array, offset, args[0])
+            case kinds.Load(array, offset):
+                self._load(number, array, offset)
+            case kinds.Store(array, offset):
+                block.store(array, self._pointers(array, op.args[0]), offset, args[1])
+            case kinds.Accumulate(array, offset):
+                block.accumulate(array, self._pointers(array, op.args[0]), offset, args[1])
+            case kinds.Bound(message):
+                self._fault(code.any(code.binary("icmp uge", *args)), message)
+                self._define(number, code.convert("trunc", args[0], "i32"))
+            case kinds.Find(lists):
+                self._define(number, self._find(lists, *args))
+            case kinds.Room(lists):
+                self._stop_when_full(lists, args[0])
+            case _:
+                raise NotImplementedError(op.kind)
 
     def _pointers(self, array: int, index: int) -> list[Typed]:
         if (array, index) not in self._known:
             self._known[array, index] = self._block.pointers(array, self.value(index))
         return self._known[array, index]
 
-    def _load(self, number: int) -> None:
+    def _load(self, number: int, array: int, offset: int) -> None:
         op, block = self._ops[number], self._block
-        array, offset = op.detail
         pointers = self._pointers(array, op.args[0])
-        run = [self._loads.get((op.scope, op.args, (array, offset + step), op.version), -1) for step in range(RUN)]
+        run = [self._loads.get(op._replace(kind=kinds.Load(array, offset + step)), -1) for step in range(RUN)]
         if block.width % RUN == 0 and all(other >= number and other not in self._known for other in run):
             for other, value in zip(run, block.load_run(array, pointers, offset), strict=True):
                 self._define(other, value)
         else:
             self._define(number, block.load(array, pointers, offset))
 
-    def _find(self, lists: ListArrays, key: Typed, mask: Typed) -> Typed:
+    def _find(self, lists: kinds.ListArrays, key: Typed, mask: Typed) -> Typed:
         code, block = self._code, self._block
         places = code.cell(key.type, constant("i32", 0, block.width))
         with code.each_lane(mask) as lane:
@@ -131,13 +146,13 @@ class Body:
             self._stop_when_full(lists, length)
         return code.load(key.type, places)
 
-    def _stop_when_full(self, lists: ListArrays, length: Typed) -> None:
+    def _stop_when_full(self, lists: kinds.ListArrays, length: Typed) -> None:
         code = self._code
         needed = code.convert("zext", code.binary("add", length, self._program.appends()[lists]), "i64")
         capacity = code.splat(self._block.arguments[lists.keys].width, length.width)
         self._full(code.any(code.binary("icmp sgt", needed, capacity)))
 
-    def _repeat(self, opener: int, numbers: list[int], depth: int) -> None:
+    def _repeat(self, loop: kinds.Repeat, opener: int, numbers: list[int], depth: int) -> None:
         ops, code, block = self._ops, self._code, self._block
         count = self.value(ops[opener].args[0])
 
@@ -146,8 +161,8 @@ class Body:
 
         def one_round(number: Typed) -> None:
             with self._scope():
-                for counter in numbers:
-                    if (ops[counter].kind, ops[counter].detail) == ("round", opener):
+                for counter in self._only(kinds.Round, numbers):
+                    if ops[counter].kind == kinds.Round(opener):
                         self._define(counter, code.splat(number, block.width))
                 self.emit(numbers, depth)
 
@@ -155,13 +170,13 @@ class Body:
             with code.only_if(going(shared.number)):
                 code.store(constant("i1", 1), shared.taken)
                 one_round(shared.number)
-        elif ops[opener].detail.rare and block.width > 1:
-            used = [(ops[number].kind, ops[number].detail) for number in numbers if ops[number].kind in ("get", "set")]
+        elif loop.rare and block.width > 1:
+            used = [kind for number in numbers if isinstance(kind := ops[number].kind, kinds.Get | kinds.Set)]
             with (
                 self._lane_by_lane(code.binary("icmp sgt", count, 0), [opener, *numbers]) as (inner, lane),
                 block.lend(inner._block, lane, used),
             ):
-                inner._repeat(opener, numbers, depth)
+                inner._repeat(loop, opener, numbers, depth)
         else:
             with code.count(constant("i32", 0), MOST_ROUNDS) as (number, end):
                 code.leave_unless(going(number), end)
@@ -173,32 +188,39 @@ class Body:
         ops, code, block = self._ops, self._code, self._block
         depth = min(len(ops[number].scope) for number in numbers)
         users = {user for number in numbers for user in (number, *ops[number].scope[depth:])}
-        inputs = {arg for user in users for arg in ops[user].args if ops[arg].kind != "const"} - set(numbers)
+        inputs = {arg for user in users for arg in ops[user].args if not isinstance(ops[arg].kind, kinds.Const)}
+        inputs.difference_update(numbers)
         vectors = {number: self.value(number) for number in sorted(inputs)}
         with code.each_lane(code.binary("and", mask, block.exists)) as lane:
             scalars = {number: code.lane(value, lane) for number, value in vectors.items()}
             single = block.single(lane)
             yield Body(self._program, single, scalars.__getitem__, lambda *_: None, self._fault, self._full, {}), lane
 
-    def _each(self, opener: int, numbers: list[int], depth: int) -> None:
+    def _each(self, loop: kinds.EntryLoop, mask: int, numbers: list[int], depth: int) -> None:
         """Lists differ in length, so this takes one lane at a time, in scalar code."""
-        ops, code = self._ops, self._code
-        for number in numbers:
-            if ops[number].kind == "get":  # it is the same for every entry
-                self._emit_one(number)
-        numbers = [number for number in numbers if ops[number].kind != "get"]
-        with self._lane_by_lane(self.value(ops[opener].args[0]), numbers) as (inner, _):
-            if isinstance(size := ops[opener].detail, int):  # LLVM turns this loop into vectors of places
-                with code.count(constant("i32", 0), constant("i32", size)) as (cursor, _):
-                    inner._known.update({number: cursor for number in numbers if ops[number].kind == "cursor"})
-                    inner.emit(numbers, depth)
-                return
-            length, kept_cell = inner._block.row(ops[opener].detail.length), code.cell("i32", constant("i32", 0))
-            with code.count(constant("i32", 0), code.load("i32", length)) as (cursor, _):
-                counters = {"cursor": cursor, "kept": code.load("i32", kept_cell)}
-                inner._known.update({n: counters[ops[n].kind] for n in numbers if ops[n].kind in counters})
-                *body, keep = numbers
-                inner.emit(body, depth)
-                stays = code.convert("zext", inner.value(ops[keep].args[0]), "i32")
-                code.store(code.binary("add nsw", counters["kept"], stays), kept_cell)
-            code.store(code.load("i32", kept_cell), length)
+        for number in self._only(kinds.Get, numbers):  # it is the same for every entry
+            self._emit_one(number)
+        numbers = [number for number in numbers if not isinstance(self._ops[number].kind, kinds.Get)]
+        with self._lane_by_lane(self.value(mask), numbers) as (inner, _):
+            if isinstance(loop, kinds.Across):
+                inner._across(loop.size, numbers, depth)
+            else:
+                inner._through_list(loop.lists, numbers, depth)
+
+    def _across(self, size: int, numbers: list[int], depth: int) -> None:
+        """LLVM turns this loop into vectors of places."""
+        with self._code.count(constant("i32", 0), constant("i32", size)) as (cursor, _):
+            self._known.update(dict.fromkeys(self._only(kinds.Cursor, numbers), cursor))
+            self.emit(numbers, depth)
+
+    def _through_list(self, lists: kinds.ListArrays, numbers: list[int], depth: int) -> None:
+        code, (*body, keep) = self._code, numbers
+        length, kept_cell = self._block.row(lists.length), code.cell("i32", constant("i32", 0))
+        with code.count(constant("i32", 0), code.load("i32", length)) as (cursor, _):
+            kept = code.load("i32", kept_cell)
+            self._known.update(dict.fromkeys(self._only(kinds.Cursor, body), cursor))
+            self._known.update(dict.fromkeys(self._only(kinds.Kept, body), kept))
+            self.emit(body, depth)
+            stays = code.convert("zext", self.value(self._ops[keep].args[0]), "i32")
+            code.store(code.binary("add nsw", kept, stays), kept_cell)
+        code.store(code.load("i32", kept_cell), length)

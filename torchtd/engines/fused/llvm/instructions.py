@@ -4,29 +4,27 @@ from collections.abc import Sequence
 
 import torch
 
-from torchtd.engines.fused.llvm import libm
+from torchtd.engines.fused.ir.kinds import Arithmetic
 from torchtd.engines.fused.llvm.builder import Builder, Typed, constant, element_type
-
-INTRINSICS = ("sqrt", "fabs", "floor", "ceil", "trunc", "roundeven")
 
 # For real numbers, signed whole numbers and unsigned ones
 BINARY = {
-    "add": ("fadd", "add", "add"),
-    "sub": ("fsub", "sub", "sub"),
-    "mul": ("fmul", "mul", "mul"),
-    "div": ("fdiv", "sdiv", "udiv"),
-    "udiv": ("", "udiv", "udiv"),
-    "rem": ("", "srem", "urem"),
-    "and": ("", "and", "and"),
-    "or": ("", "or", "or"),
-    "xor": ("", "xor", "xor"),
-    "shl": ("", "shl", "shl"),
-    "shr": ("", "ashr", "lshr"),
-    "eq": ("fcmp oeq", "icmp eq", "icmp eq"),
-    "ne": ("fcmp une", "icmp ne", "icmp ne"),
-    "lt": ("fcmp olt", "icmp slt", "icmp ult"),
-    "le": ("fcmp ole", "icmp sle", "icmp ule"),
-    "unordered": ("fcmp uno", "", ""),
+    Arithmetic.ADD: ("fadd", "add", "add"),
+    Arithmetic.SUB: ("fsub", "sub", "sub"),
+    Arithmetic.MUL: ("fmul", "mul", "mul"),
+    Arithmetic.DIV: ("fdiv", "sdiv", "udiv"),
+    Arithmetic.UDIV: ("", "udiv", "udiv"),
+    Arithmetic.REM: ("", "srem", "urem"),
+    Arithmetic.AND: ("", "and", "and"),
+    Arithmetic.OR: ("", "or", "or"),
+    Arithmetic.XOR: ("", "xor", "xor"),
+    Arithmetic.SHL: ("", "shl", "shl"),
+    Arithmetic.SHR: ("", "ashr", "lshr"),
+    Arithmetic.EQ: ("fcmp oeq", "icmp eq", "icmp eq"),
+    Arithmetic.NE: ("fcmp une", "icmp ne", "icmp ne"),
+    Arithmetic.LT: ("fcmp olt", "icmp slt", "icmp ult"),
+    Arithmetic.LE: ("fcmp ole", "icmp sle", "icmp ule"),
+    Arithmetic.UNORDERED: ("fcmp uno", "", ""),
 }
 
 
@@ -34,23 +32,27 @@ def literal(dtype: torch.dtype, bits: int, width: int) -> Typed:
     return constant(element_type(dtype), f"0x{bits:016X}" if dtype.is_floating_point else bits, width)
 
 
-def arithmetic(code: Builder, kind: str, dtype: torch.dtype, operand: torch.dtype, args: Sequence[Typed]) -> Typed:
+def arithmetic(
+    code: Builder, kind: Arithmetic, dtype: torch.dtype, operand: torch.dtype, args: Sequence[Typed]
+) -> Typed:
     """One operation that gives `dtype`, and whose first argument is an `operand`."""
-    if kind == "cast":
-        return _cast(code, args[0], operand, dtype)
-    if kind == "select":
-        return code.select(*args)
-    if kind == "rarely":
-        return code.rarely(*args)
-    if kind == "shortcut":
-        return code.shortcut(*args)
-    if kind == "neg":
-        return code.let(args[0].type, f"fneg {args[0]}")
-    if kind in libm.FUNCTIONS:
-        return libm.call(code, kind, *args)
-    if kind in INTRINSICS:
-        return code.intrinsic(kind, *args)
-    return code.binary(BINARY[kind][0 if operand.is_floating_point else 1 if operand.is_signed else 2], *args)
+    if kind in BINARY:
+        real, signed, unsigned = BINARY[kind]
+        whole = signed if operand.is_signed else unsigned
+        return code.binary(real if operand.is_floating_point else whole, *args)
+    match kind:
+        case Arithmetic.CAST:
+            return _cast(code, args[0], operand, dtype)
+        case Arithmetic.SELECT:
+            return code.select(*args)
+        case Arithmetic.RARELY:
+            return code.rarely(*args)
+        case Arithmetic.SHORTCUT:
+            return code.shortcut(*args)
+        case Arithmetic.NEG:
+            return code.let(args[0].type, f"fneg {args[0]}")
+        case _:  # the rest are named as LLVM's intrinsics are
+            return code.intrinsic(kind, *args)
 
 
 def _cast(code: Builder, value: Typed, source: torch.dtype, target: torch.dtype) -> Typed:

@@ -8,7 +8,8 @@ import contextlib
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from torchtd.engines.fused.ir.program import Array, ListArrays
+from torchtd.engines.fused.ir.kinds import Access, ListArrays, Set
+from torchtd.engines.fused.ir.program import Array, Rows
 from torchtd.engines.fused.llvm.builder import Builder, Typed, constant, mangled, numbers, stored_type, vector
 from torchtd.ops.primitives import Lists
 
@@ -47,15 +48,15 @@ class Block:
     def row(self, array: int) -> Typed:
         """A pointer to the row of the block's first lane."""
         argument = self.arguments[array]
-        if argument.spec.rows == "all":
+        if argument.spec.rows is Rows.ALL:
             return argument.pointer
-        row = self.first if argument.spec.rows == "lane" else self.learner
+        row = self.first if argument.spec.rows is Rows.LANE else self.learner
         return self.code.offset(argument.stored, argument.pointer, self.code.binary("mul", row, argument.width))
 
     def pointers(self, array: int, index: Typed) -> list[Typed]:
         """Each lane's pointer to its element `index`. Loading lane by lane is faster than the hardware's gather."""
         code, row = self.code, self.row(array)
-        if self.arguments[array].spec.rows == "lane":
+        if self.arguments[array].spec.rows is Rows.LANE:
             index = code.binary("add", index, self._row_starts(array))
         return [code.offset(self.arguments[array].stored, row, code.lane(index, lane)) for lane in range(self.width)]
 
@@ -112,14 +113,14 @@ class Block:
             self.set(*element, self.code.load(*held[element]))
 
     @contextlib.contextmanager
-    def lend(self, single: "Block", lane: Typed, uses: Sequence[tuple[str, tuple[int, int]]]) -> Iterator[None]:
+    def lend(self, single: "Block", lane: Typed, uses: Sequence[Access]) -> Iterator[None]:
         """Let the block of one lane `get` and `set` its part of the elements that are held here."""
         code = self.code
-        values = {element: code.lane(self.get(*element), lane) for _, element in uses}
+        values = {use.element: code.lane(self.get(*use.element), lane) for use in uses}
         single._held = {element: (value.type, code.cell(value.type, value)) for element, value in values.items()}
         yield
         copies = code.binary("icmp eq", self.rows, code.splat(lane, self.width))  # the lane, and any that repeat it
-        for element in dict.fromkeys(element for kind, element in uses if kind == "set"):
+        for element in dict.fromkeys(use.element for use in uses if isinstance(use, Set)):
             self.set(*element, code.select(copies, code.splat(single.get(*element), self.width), self.get(*element)))
 
     def get(self, array: int, element: int) -> Typed:

@@ -7,14 +7,15 @@ import functools
 import math
 from collections.abc import Callable
 
+from torchtd.engines.fused.ir.kinds import Function
 from torchtd.engines.fused.llvm.builder import Builder, Typed, constant
 from torchtd.engines.fused.llvm.formulas import Cell, Number, half_pi, log_two, pieces
 
 WINDOW = 192  # bits of 2 / pi that decide a large angle's remainder
 
 
-def call(code: Builder, name: str, *args: Typed) -> Typed:
-    return _outlined(code, name, FUNCTIONS[name], args[0].type, *args)
+def call(code: Builder, function: Function, *args: Typed) -> Typed:
+    return _outlined(code, function, FUNCTIONS[function], args[0].type, *args)
 
 
 def _outlined(code: Builder, name: str, function: Callable[..., Number], type: str, *args: Typed) -> Typed:
@@ -186,13 +187,21 @@ def fmod(x: Number, y: Number) -> Number:
     return rest.get().apply("copysign", x)
 
 
-# By their names in torch
-FUNCTIONS: dict[str, Callable[..., Number]] = {
-    **{function.__name__: function for function in (exp, exp2, expm1, tanh, log, log2, sin, cos, atan2, fmod)},
-    "log10": lambda x: log(x) / math.log(10),
-    "pow": power,
-    "tan": lambda x: sin(x) / cos(x),
-    "asin": lambda x: atan2(x, _other_side(x)),
-    "acos": lambda x: atan2(_other_side(x), x),
-    "atan": lambda x: atan2(x, x.like(1)),
+FUNCTIONS: dict[Function, Callable[..., Number]] = {
+    Function.EXP: exp,
+    Function.EXP2: exp2,
+    Function.EXPM1: expm1,
+    Function.TANH: tanh,
+    Function.LOG: log,
+    Function.LOG2: log2,
+    Function.SIN: sin,
+    Function.COS: cos,
+    Function.ATAN2: atan2,
+    Function.FMOD: fmod,
+    Function.LOG10: lambda x: log(x) / math.log(10),
+    Function.POW: power,
+    Function.TAN: lambda x: sin(x) / cos(x),
+    Function.ASIN: lambda x: atan2(x, _other_side(x)),
+    Function.ACOS: lambda x: atan2(_other_side(x), x),
+    Function.ATAN: lambda x: atan2(x, x.like(1)),
 }

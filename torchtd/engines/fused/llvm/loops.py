@@ -7,9 +7,9 @@ in registers; or one learner, whose environments go through each phase of each s
 import itertools
 from collections.abc import Iterable, Sequence
 
-from torchtd.engines.fused.ir import phases
+from torchtd.engines.fused.ir import kinds, phases
 from torchtd.engines.fused.ir.program import Program
-from torchtd.engines.fused.llvm.body import MOST_ROUNDS, Body, Round
+from torchtd.engines.fused.llvm.body import MOST_ROUNDS, Body, SharedRound
 from torchtd.engines.fused.llvm.builder import Builder, Typed, constant, stored_type, vector
 from torchtd.engines.fused.llvm.lanes import Argument, Block
 
@@ -64,7 +64,7 @@ class Loops:
         code = self.code
         return code.binary("icmp ne", code.load("i8", code.offset("i8", self.arguments[self.running].pointer, lane)), 0)
 
-    def phase(self, phase: Sequence[int], block: Block, rounds: dict[int, Round]) -> None:
+    def phase(self, phase: Sequence[int], block: Block, rounds: dict[int, SharedRound]) -> None:
         code, ops = self.code, self.ops
 
         def spill(number: int) -> Typed:
@@ -82,9 +82,10 @@ class Loops:
 
     def _block_of_learners(self, group: Typed) -> None:
         code, (phase,) = self.code, self.phases
-        ops = [self.ops[number] for number in phase]
-        changed = dict.fromkeys(op.detail for op in ops if op.kind == "set")
-        elements = dict.fromkeys([(self.running, 0), *changed, *(op.detail for op in ops if op.kind == "get")])
+        used = [self.ops[number].kind for number in phase]
+        changed = dict.fromkeys(kind.element for kind in used if isinstance(kind, kinds.Set))
+        read = [kind.element for kind in used if isinstance(kind, kinds.Get)]
+        elements = dict.fromkeys([(self.running, 0), *changed, *read])
         block = self._block(ZERO, code.binary("mul", group, self.width), LEARNERS, group)
         block.hold(elements)
         with code.count(ZERO, LIMIT) as (_, end):
@@ -101,7 +102,7 @@ class Loops:
         self.code.leave_unless(running, end)
         self.code.leave_unless(self.code.binary("xor", self.stopped(group), 1), end)
 
-    def _all_lanes(self, sequence: Iterable[Sequence[int]], learner: Typed, rounds: dict[int, Round]) -> None:
+    def _all_lanes(self, sequence: Iterable[Sequence[int]], learner: Typed, rounds: dict[int, SharedRound]) -> None:
         """Take every lane through each phase in turn. The phases inside a `repeat` run once for each round."""
         code, first = self.code, self.code.binary("mul", learner, ENVS)
 
@@ -112,7 +113,7 @@ class Loops:
             if opener:
                 with code.count(constant("i32", 0), MOST_ROUNDS) as (number, end):
                     taken = code.cell("i1", constant("i1", 0))
-                    self._all_lanes(group, learner, rounds | {opener[0]: Round(number, taken)})
+                    self._all_lanes(group, learner, rounds | {opener[0]: SharedRound(number, taken)})
                     code.leave_unless(code.load("i1", taken), end)
                 continue
             for phase in group:
@@ -123,7 +124,7 @@ class Loops:
         """What a phase uses and does not compute, but for constants."""
         ops = self.ops
         used = {arg for number in phase for user in (number, *ops[number].scope) for arg in ops[user].args}
-        return sorted(number for number in used.difference(phase) if ops[number].kind not in ("const", "width"))
+        return sorted(number for number in used.difference(phase) if not isinstance(ops[number].kind, kinds.Invariant))
 
     def _block(self, base: Typed, first: Typed, stop: Typed, learner: Typed) -> Block:
         code = self.code

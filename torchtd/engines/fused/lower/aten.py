@@ -9,10 +9,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from torchtd.engines.fused.ir.kinds import Arithmetic
 from torchtd.engines.fused.ir.program import Value
 from torchtd.engines.fused.lower import indexing
 from torchtd.engines.fused.lower.scalar_ops import ELEMENTWISE, IN_RESULT_DTYPE, MASKS, REDUCTIONS, SCANS, along, tree
-from torchtd.engines.fused.lower.shadow import Shadows, each
+from torchtd.engines.fused.lower.shadow import Shadows, map_values
 from torchtd.errors import CannotFuse
 
 IGNORES_VALUES = frozenset(
@@ -45,7 +46,7 @@ class Call:
         if not isinstance(operand, Tensor):
             return np.array(self.shadows.program.const(operand, dtype or self.result.dtype), dtype=object)
         values = self.shadows.read(operand)
-        return values if dtype in (None, operand.dtype) else each(lambda value: value.to(dtype), values)
+        return values if dtype in (None, operand.dtype) else map_values(lambda value: value.to(dtype), values)
 
     def write_at(
         self, coordinates: Sequence[np.ndarray], values: np.ndarray, wrap: bool, accumulate: bool
@@ -76,7 +77,7 @@ def _elementwise(call: Call) -> Sequence[np.ndarray]:
         None if operand is None else call.values(operand, torch.bool if place == mask else dtype)
         for place, operand in enumerate(call.args)
     ]
-    return [each(functools.partial(ELEMENTWISE[call.name], **options), *operands)]
+    return [map_values(functools.partial(ELEMENTWISE[call.name], **options), *operands)]
 
 
 def _axes_and_values(call: Call) -> tuple[list[int], np.ndarray]:
@@ -102,7 +103,7 @@ def _norm(call: Call) -> Sequence[np.ndarray]:
     if call.named("ord", 2) != 2:
         raise CannotFuse("only the Euclidean norm is known")
     axes, values = _axes_and_values(call)
-    squares = along(lambda row: [tree(Value.__add__, [x * x for x in row]).apply("sqrt")], values, axes)
+    squares = along(lambda row: [tree(Value.__add__, [x * x for x in row]).apply(Arithmetic.SQRT)], values, axes)
     return [squares.reshape(call.result.shape)]
 
 
@@ -154,7 +155,7 @@ def _index_put(call: Call) -> Sequence[np.ndarray]:
         and _fits_any(value, tensor, mask)
     ):
         masks = call.values(mask).reshape(*mask.shape, *[1] * (tensor.dim() - mask.dim()))
-        return [each(Value.select, masks, call.values(value, tensor.dtype), call.values(tensor))]
+        return [map_values(Value.select, masks, call.values(value, tensor.dtype), call.values(tensor))]
     return call.write_at(_indices(call), call.values(value), wrap=True, accumulate=accumulate)
 
 
@@ -168,7 +169,7 @@ def _scatter(call: Call) -> Sequence[np.ndarray]:
 
 def _index_add(call: Call) -> Sequence[np.ndarray]:
     tensor, axis, index, source = call.args
-    values = each(lambda value: value * call.named("alpha", 1), call.values(source))
+    values = map_values(lambda value: value * call.named("alpha", 1), call.values(source))
     return call.write_at(indexing.selected(tensor.shape, axis, call.values(index)), values, wrap=False, accumulate=True)
 
 

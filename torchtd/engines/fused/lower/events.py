@@ -7,9 +7,10 @@ import numpy as np
 from torch import Tensor
 
 from torchtd.engines.base import Steppable
-from torchtd.engines.fused.ir.program import INT32, LANES, ListArrays, Loop, Program, Value
+from torchtd.engines.fused.ir import kinds
+from torchtd.engines.fused.ir.program import INT32, LANES, Program, Value
 from torchtd.engines.fused.lower.aten import Call, lowering_for, tensors_in
-from torchtd.engines.fused.lower.shadow import Shadows, address, each
+from torchtd.engines.fused.lower.shadow import Shadows, address, map_values
 from torchtd.engines.fused.recent import Recent
 from torchtd.engines.fused.record.recorder import record
 from torchtd.engines.fused.record.tape import Tape
@@ -73,57 +74,63 @@ class _Events:
         raise CannotFuse(cause)
 
     def when(self, mask: Tensor) -> None:
-        with self._shadows.inside("when", self._shadows.read(mask)):
+        with self._shadows.inside(kinds.When(), self._shadows.read(mask)):
             self.until_end()
 
     def repeat(self, count: Tensor, rare: bool, most: int | None, number: Tensor, going: Tensor) -> None:
-        counts = each(lambda value: value.to(INT32), self._shadows.read(count))
-        with self._shadows.inside("repeat", counts, Loop(rare, most)) as opener:
-            rounds = self._counter("round", opener)
+        counts = map_values(lambda value: value.to(INT32), self._shadows.read(count))
+        with self._shadows.inside(kinds.Repeat(rare, most), counts) as opener:
+            rounds = self._counter(kinds.Round(opener.number))
             self._shadows.write(number, rounds)
-            self._shadows.write(going, each(Value.__lt__, rounds, counts))
+            self._shadows.write(going, map_values(Value.__lt__, rounds, counts))
             self.until_end()
         ops = self._program.ops
-        if not any(op.kind in ("find", "room") for op in ops[opener.number :]):  # then one kernel serves any bound
-            ops[opener.number] = ops[opener.number]._replace(detail=Loop(rare, None))
+        if not any(
+            isinstance(op.kind, kinds.Append) for op in ops[opener.number :]
+        ):  # then one kernel serves any bound
+            ops[opener.number] = ops[opener.number]._replace(kind=kinds.Repeat(rare, None))
 
     def across(self, size: int, where: Tensor, place: Tensor) -> None:
-        with self._shadows.inside("each", self._shadows.read(where), size) as opener:
-            cursors = [self._program.assume_below(cursor, size) for cursor in self._counter("cursor", opener)]
+        with self._shadows.inside(kinds.Across(size), self._shadows.read(where)) as opener:
+            cursors = [
+                self._program.assume_below(cursor, size) for cursor in self._counter(kinds.Cursor(opener.number))
+            ]
             self._shadows.write(place, np.array(cursors)[:, None])
             self.until_end()
 
     def make_room(self, tensors: Sequence[Tensor]) -> None:
         for lane, value in enumerate(self._shadows.read(tensors[0])[:, 0]):
-            self._program.effect("room", value + 1, detail=self._arrays(tensors), lane=lane)
+            self._program.effect(kinds.Room(self._arrays(tensors)), value + 1, lane=lane)
 
     def in_range(self, index: Tensor, size: int, message: str, safe: Tensor) -> None:
-        values = each(lambda value: self._program.bound(value, size, message), self._shadows.read(index))
+        values = map_values(lambda value: self._program.bound(value, size, message), self._shadows.read(index))
         self._shadows.write(safe, values)
 
     def hashed(self, function: Hash, number: Tensor, constants: Sequence[int], result: Tensor) -> None:
-        self._shadows.write(result, each(lambda value: function(value, *constants), self._shadows.read(number)))
+        self._shadows.write(result, map_values(lambda value: function(value, *constants), self._shadows.read(number)))
 
     def shortcut(self, applies: Tensor, quick: Tensor, general: Tensor, either: Tensor) -> None:
         def one(applies: Value, quick: Value, general: Value) -> Value:
-            chosen = self._program.op("shortcut", general.dtype, applies, quick.to(general.dtype), general)
+            chosen = self._program.op(
+                kinds.Arithmetic.SHORTCUT, general.dtype, applies, quick.to(general.dtype), general
+            )
             return self._program.assume_below(chosen, self._program.ceiling(general))
 
-        self._shadows.write(either, each(one, *map(self._shadows.read, (applies, quick, general))))
+        self._shadows.write(either, map_values(one, *map(self._shadows.read, (applies, quick, general))))
 
     def find(self, tensors: Sequence[Tensor], size: int, key: Tensor, where: Tensor, place: Tensor) -> None:
         arrays = self._arrays(tensors, size)
         pairs = enumerate(zip(self._shadows.read(key), self._shadows.read(where), strict=True))
         found = [
-            self._program.effect("find", key.to(INT32), mask, detail=arrays, lane=lane) for lane, (key, mask) in pairs
+            self._program.effect(kinds.Find(arrays), key.to(INT32), mask, lane=lane) for lane, (key, mask) in pairs
         ]
         self._changed(tensors)
         self._shadows.write(place, np.array(found))
 
     def each(self, tensors: Sequence[Tensor], size: int, where: Tensor, entry: Sequence[Tensor]) -> None:
         program, shadows = self._program, self._shadows
-        with shadows.inside("each", shadows.read(where), self._arrays(tensors, size)) as opener:
-            cursor, kept = self._counter("cursor", opener), self._counter("kept", opener)
+        with shadows.inside(kinds.Each(self._arrays(tensors, size)), shadows.read(where)) as opener:
+            cursor, kept = self._counter(kinds.Cursor(opener.number)), self._counter(kinds.Kept(opener.number))
             keys, *old = (shadows.pointer(tensor).read_rows(cursor) for tensor in tensors[1:])
             for key in keys:
                 program.assume_below(key, size)
@@ -133,15 +140,15 @@ class _Events:
             for tensor, values in zip(tensors[1:], [keys, *(shadows.read(part)[:, 0] for part in new)], strict=True):
                 shadows.pointer(tensor).write_rows(kept, values)
             for lane, flag in enumerate(shadows.read(stays)[:, 0]):
-                program.effect("keep", flag, lane=lane)
+                program.effect(kinds.Keep(), flag, lane=lane)
         self._changed(tensors)
 
-    def _counter(self, kind: str, opener: Value) -> np.ndarray:
-        return np.array([self._program.op(kind, INT32, detail=opener.number, lane=lane) for lane in range(LANES)])
+    def _counter(self, kind: kinds.LoopCounter) -> np.ndarray:
+        return np.array([self._program.op(kind, INT32, lane=lane) for lane in range(LANES)])
 
-    def _arrays(self, tensors: Sequence[Tensor], size: float = np.inf) -> ListArrays:
+    def _arrays(self, tensors: Sequence[Tensor], size: float = np.inf) -> kinds.ListArrays:
         length, keys, *columns = (self._shadows.pointer(tensor).array for tensor in tensors)
-        return ListArrays(length, keys, tuple(columns), size)
+        return kinds.ListArrays(length, keys, tuple(columns), size)
 
     def _changed(self, tensors: Sequence[Tensor]) -> None:
         for tensor in tensors:

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from torchtd.engines.fused.ir.kinds import Arithmetic, Function
 from torchtd.engines.fused.ir.program import BOOL, INT32, INT64, Value
-from torchtd.engines.fused.llvm.libm import FUNCTIONS
 from torchtd.errors import CannotFuse
 
 
@@ -26,7 +26,7 @@ def extreme(values: Sequence[Value], largest: bool) -> Value:
     if not best.dtype.is_floating_point:
         return best
     pairs = [values[first : first + 2] for first in range(0, len(values), 2)]
-    any_nan = tree(Value.__or__, [best.program.op("unordered", BOOL, pair[0], pair[-1]) for pair in pairs])
+    any_nan = tree(Value.__or__, [best.program.op(Arithmetic.UNORDERED, BOOL, pair[0], pair[-1]) for pair in pairs])
     return any_nan.select(best.like(math.nan), best, rarely=True)
 
 
@@ -50,24 +50,24 @@ def clamp(x: Value, min: Value | None = None, max: Value | None = None) -> Value
 
 
 def absolute(x: Value) -> Value:
-    return x.apply("fabs") if x.dtype.is_floating_point else (x < 0).select(-x, x)
+    return x.apply(Arithmetic.FABS) if x.dtype.is_floating_point else (x < 0).select(-x, x)
 
 
 def _truncated(a: Value, b: Value) -> tuple[Value, Value]:
     """The quotient towards zero and what is left. The two whole-number divisions that kill a process are avoided."""
     if a.dtype.is_floating_point:
-        return (a / b).apply("trunc"), a.apply("fmod", b)
+        return (a / b).apply(Arithmetic.TRUNC), a.apply(Function.FMOD, b)
     program, divisor = a.program, a.program.constant(b)
     if a.dtype in (INT32, INT64) and 0 < (divisor or 0) < 2**31 and (top := program.ceiling(a)) <= 2**31:
-        quotient = program.assume_below(a.to(INT32).apply("udiv", divisor), (top - 1) // divisor + 1)
+        quotient = program.assume_below(a.to(INT32).apply(Arithmetic.UDIV, divisor), (top - 1) // divisor + 1)
         rest = program.assume_below(a.to(INT32) - quotient * divisor, divisor)
         return quotient.to(a.dtype), rest.to(a.dtype)
     if divisor not in (None, 0, -1):
-        return a / b, a.apply("rem", b)
+        return a / b, a.apply(Arithmetic.REM, b)
     zero = a.program.bound(b.eq(0), 1, "a whole number in the env, rule or policy is divided by zero").to(b.dtype)
     negating = b.eq(-1) if b.dtype.is_signed else a.program.const(False, BOOL)
     safe = negating.select(b.like(1), b) + zero  # `zero` is 0, and makes the division wait for the check
-    return negating.select(-a, a / safe), a.apply("rem", safe)
+    return negating.select(-a, a / safe), a.apply(Arithmetic.REM, safe)
 
 
 def _wrong_sign(rest: Value, divisor: Value) -> Value:
@@ -86,7 +86,7 @@ def floor_divide(a: Value, b: Value) -> Value:
     if not a.dtype.is_floating_point:
         return _wrong_sign(rest, b).select(quotient - 1, quotient)
     quotient = (a - rest) / b - _wrong_sign(rest, b).to(a.dtype)  # as Python and torch do it, which is not floor(a / b)
-    whole = quotient.apply("floor")
+    whole = quotient.apply(Arithmetic.FLOOR)
     return b.eq(0).select(a / b, (quotient - whole > 0.5).select(whole + 1, whole))
 
 
@@ -96,16 +96,16 @@ def divide(a: Value, b: Value, rounding_mode: str | None = None) -> Value:
     return _truncated(a, b)[0] if rounding_mode else a / b
 
 
-def rounded(how: str, x: Value) -> Value:
+def rounded(how: Arithmetic, x: Value) -> Value:
     return x.apply(how) if x.dtype.is_floating_point else x
 
 
-def shift(kind: str, a: Value, count: Value) -> Value:
+def shift(kind: Arithmetic, a: Value, count: Value) -> Value:
     bits = 8 * a.dtype.itemsize
     if a.program.ceiling(count) > bits:
-        spent = a.like(0) if kind == "shl" or not a.dtype.is_signed else a.apply(kind, bits - 1)
+        spent = a.like(0) if kind is Arithmetic.SHL or not a.dtype.is_signed else a.apply(kind, bits - 1)
         return ((count < 0) | (count >= bits)).select(spent, a.apply(kind, count))
-    return a.program.assume_below(a.apply(kind, count), a.program.ceiling(a) if kind == "shr" else math.inf)
+    return a.program.assume_below(a.apply(kind, count), a.program.ceiling(a) if kind is Arithmetic.SHR else math.inf)
 
 
 def power(base: Value, exponent: Value) -> Value:
@@ -116,9 +116,9 @@ def power(base: Value, exponent: Value) -> Value:
         if base.program.constant(base) == -1:
             return base.like(1) - (exponent & 1) * 2
         if base.program.constant(base) == 2:
-            return shift("shl", base.like(1), exponent)
+            return shift(Arithmetic.SHL, base.like(1), exponent)
         raise CannotFuse("it has powers of whole numbers only for a fixed exponent, or a base of 2 or -1")
-    return base.apply("sqrt") if known == 0.5 else base.apply("pow", exponent)
+    return base.apply(Arithmetic.SQRT) if known == 0.5 else base.apply(Function.POW, exponent)
 
 
 def lerp(a: Value, b: Value, weight: Value) -> Value:
@@ -133,15 +133,18 @@ def nan_to_num(x: Value, nan: Value | None = None, posinf: Value | None = None, 
     return x.eq(math.inf).select(posinf or x.like(top), x.eq(-math.inf).select(neginf or x.like(-top), x))
 
 
-def _function(name: str) -> Callable[..., Value]:
-    return lambda x, *others: x.apply(name, *others)
+def _applying(kind: Arithmetic | Function) -> Callable[..., Value]:
+    return lambda x, *others: x.apply(kind, *others)
 
 
 # Each takes its operands in their promoted dtype, but for the masks that MASKS names.
 ELEMENTWISE: dict[str, Callable[..., Value]] = {
-    **{name: _function(name) for name in ("sqrt", *FUNCTIONS) if name not in ("pow", "fmod")},
-    **{name: functools.partial(rounded, name) for name in ("floor", "ceil", "trunc")},
-    "round": functools.partial(rounded, "roundeven"),
+    **{function.value: _applying(function) for function in Function if function not in (Function.POW, Function.FMOD)},
+    "sqrt": _applying(Arithmetic.SQRT),
+    "floor": functools.partial(rounded, Arithmetic.FLOOR),
+    "ceil": functools.partial(rounded, Arithmetic.CEIL),
+    "trunc": functools.partial(rounded, Arithmetic.TRUNC),
+    "round": functools.partial(rounded, Arithmetic.ROUNDEVEN),
     "add": lambda a, b, alpha=1: a + b * alpha,
     "sub": lambda a, b, alpha=1: a - b * alpha,
     "rsub": lambda a, b, alpha=1: b - a * alpha,
@@ -153,10 +156,10 @@ ELEMENTWISE: dict[str, Callable[..., Value]] = {
     "neg": Value.__neg__,
     "abs": absolute,
     **dict.fromkeys(("sign", "sgn"), lambda x: (x > 0).to(x.dtype) - (x < 0).to(x.dtype)),
-    "frac": lambda x: x - x.apply("trunc"),
+    "frac": lambda x: x - x.apply(Arithmetic.TRUNC),
     "reciprocal": lambda x: x.like(1) / x,
-    "rsqrt": lambda x: x.like(1) / x.apply("sqrt"),
-    "sigmoid": lambda x: x.like(1) / ((-x).apply("exp") + 1),
+    "rsqrt": lambda x: x.like(1) / x.apply(Arithmetic.SQRT),
+    "sigmoid": lambda x: x.like(1) / ((-x).apply(Function.EXP) + 1),
     "relu": lambda x: clamp(x, x.like(0)),
     "pow": power,
     "lerp": lerp,
@@ -184,8 +187,8 @@ ELEMENTWISE: dict[str, Callable[..., Value]] = {
     "logical_or": lambda a, b: a.to(BOOL) | b.to(BOOL),
     "logical_xor": lambda a, b: a.to(BOOL) ^ b.to(BOOL),
     "logical_not": lambda x: ~x.to(BOOL),
-    **dict.fromkeys(("__lshift__", "__ilshift__", "bitwise_left_shift"), functools.partial(shift, "shl")),
-    **dict.fromkeys(("__rshift__", "__irshift__", "bitwise_right_shift"), functools.partial(shift, "shr")),
+    **dict.fromkeys(("__lshift__", "__ilshift__", "bitwise_left_shift"), functools.partial(shift, Arithmetic.SHL)),
+    **dict.fromkeys(("__rshift__", "__irshift__", "bitwise_right_shift"), functools.partial(shift, Arithmetic.SHR)),
     "where": Value.select,
     "masked_fill": lambda x, mask, value: mask.select(value, x),
 }
@@ -194,9 +197,11 @@ MASKS = {"where": 0, "masked_fill": 1}
 
 def _softmax(values: Sequence[Value], log: bool) -> list[Value]:
     top = extreme(values, largest=True)
-    weights = [(value - top).apply("exp") for value in values]
+    weights = [(value - top).apply(Function.EXP) for value in values]
     total = tree(Value.__add__, weights)
-    return [value - top - total.apply("log") for value in values] if log else [weight / total for weight in weights]
+    return (
+        [value - top - total.apply(Function.LOG) for value in values] if log else [weight / total for weight in weights]
+    )
 
 
 def _cumsum(values: Sequence[Value]) -> list[Value]:

@@ -14,7 +14,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchtd.engines.fused.ir.program import DTYPES, INT32, LANES, Array, Program, Value
+from torchtd.engines.fused.ir import kinds
+from torchtd.engines.fused.ir.program import DTYPES, INT32, LANES, Array, Program, Rows, Value
 from torchtd.engines.fused.lower.stores import Carried, Pointer, Registers, Term
 from torchtd.errors import CannotFuse
 from torchtd.ops.state import State
@@ -39,7 +40,7 @@ def places(tensor: Tensor) -> np.ndarray:
     return _places(tuple(tensor.shape), tensor.stride(), int(tensor.storage_offset()))
 
 
-def each(function: Any, *arrays: Any) -> np.ndarray:
+def map_values(function: Any, *arrays: Any) -> np.ndarray:
     """Apply a scalar function to broadcast arrays of objects."""
     return np.asarray(np.frompyfunc(function, len(arrays), 1)(*arrays), dtype=object)
 
@@ -57,7 +58,8 @@ class Shadows:
             if tensor.dtype not in DTYPES:
                 raise CannotFuse(f"it has no {tensor.dtype}")
             row, shared = tensor[0].numel(), per_learner and state.shared
-            program.arrays.append(Array(tensor.dtype, "learner" if shared else "lane", None if open_ended else row))
+            rows = Rows.LEARNER if shared else Rows.LANE
+            program.arrays.append(Array(tensor.dtype, rows, None if open_ended else row))
             store: Carried | Pointer
             if shared or open_ended or row > REGISTER_LIMIT:
                 store = Pointer(self.program, array, row)
@@ -82,18 +84,18 @@ class Shadows:
     def read(self, tensor: Tensor) -> np.ndarray:
         where = places(tensor)
         if not self.is_traced(tensor):
-            return each(
+            return map_values(
                 lambda number: self.program.const(number, tensor.dtype), np.array(tensor.tolist(), dtype=object)
             )
         store = self._store(tensor)
         if type(store) is Registers:
             return np.asarray(store.values[where], dtype=object)
-        return each(lambda place: store.read(place, ()), where)
+        return map_values(lambda place: store.read(place, ()), where)
 
     def write(self, tensor: Tensor, values: np.ndarray) -> None:
         where, store, dtype = places(tensor), self._writable(tensor), tensor.dtype
         if any(value.dtype != dtype for value in values.flat):
-            values = each(lambda value: value.to(dtype), values)
+            values = map_values(lambda value: value.to(dtype), values)
         if isinstance(store, Registers):
             store.values[where[None]] = values
         else:
@@ -104,7 +106,7 @@ class Shadows:
         """tensor[coordinates], with one broadcast array of ints or values for each axis."""
         store = self._store(tensor) if self.is_traced(tensor) else self._table(tensor)
         self._check_size(coordinates)
-        return each(lambda *point: store.read(*self._locate(store, tensor, point, wrap)), *coordinates)
+        return map_values(lambda *point: store.read(*self._locate(store, tensor, point, wrap)), *coordinates)
 
     def write_at(
         self, tensor: Tensor, coordinates: Sequence[np.ndarray], values: np.ndarray, wrap: bool, accumulate: bool
@@ -115,14 +117,14 @@ class Shadows:
             store.write(*self._locate(store, tensor, point, wrap), value.to(tensor.dtype), accumulate)
 
     @contextlib.contextmanager
-    def inside(self, kind: str, masks: np.ndarray, detail: Any = None) -> Iterator[Value]:
-        """Record operations inside a `when`, an `each` or a `repeat`."""
+    def inside(self, kind: kinds.Scope, masks: np.ndarray) -> Iterator[Value]:
+        """Record operations inside a scope, whose opener takes each lane's mask or count."""
         self._flush()
-        if kind == "repeat":  # a later round sees what an earlier one wrote
+        if isinstance(kind, kinds.Repeat):  # a later round sees what an earlier one wrote
             for store in self._changing:
                 store.invalidate()
         before = [carried.values.copy() for carried in self._carried]
-        openers = [self.program.effect(kind, mask, detail=detail, lane=lane) for lane, mask in enumerate(masks)]
+        openers = [self.program.effect(kind, mask, lane=lane) for lane, mask in enumerate(masks)]
         with self.program.inside(openers[0]):
             yield openers[0]
             self._flush()
@@ -155,7 +157,7 @@ class Shadows:
         if tensor.dtype not in DTYPES or len(flat) >= 2**31:
             raise CannotFuse(f"it cannot look up a table of {len(flat):,} {tensor.dtype}")
         if address(tensor) not in self._tables:
-            self.program.arrays.append(Array(tensor.dtype, "all", None))
+            self.program.arrays.append(Array(tensor.dtype, Rows.ALL, None))
             self.constants.append(flat)
             self._tables[address(tensor)] = Pointer(self.program, len(self.program.arrays) - 1, len(flat))
         return self._tables[address(tensor)]
@@ -171,8 +173,8 @@ class Shadows:
                 continue
             assert isinstance(index, Value)
             limit: int | Value = size
-            if isinstance(store, Pointer) and store.spec.rows != "all" and store.spec.width is None:
-                limit = self.program.op("width", INT32, detail=store.array)
+            if isinstance(store, Pointer) and store.spec.rows is not Rows.ALL and store.spec.width is None:
+                limit = self.program.op(kinds.Width(store.array), INT32)
             if wrap:
                 index = (index < 0).select(index + size, index, rarely=True)
             terms.append((self.program.bound(index, limit, INDEX_ERROR), size, stride))

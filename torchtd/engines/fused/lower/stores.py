@@ -6,7 +6,8 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
-from torchtd.engines.fused.ir.program import INT32, LANES, Element, Program, Value
+from torchtd.engines.fused.ir import kinds
+from torchtd.engines.fused.ir.program import INT32, LANES, Program, Rows, Value
 from torchtd.errors import CannotFuse
 
 Term = tuple[Value, int, int]  # an index, the size of its axis, and the axis's stride
@@ -49,17 +50,20 @@ class Carried(Registers):
 
     def read(self, place: int, terms: Sequence[Term] = ()) -> Value:
         if not terms and self.values[place] is None:
-            element, version = Element(self.array, place % self.row), self._versions[place]
-            fetched = self.program.op("get", self.dtype, detail=element, version=version, lane=place // self.row)
+            lane, offset = divmod(place, self.row)
+            fetched = self.program.op(
+                kinds.Get(self.array, offset), self.dtype, version=self._versions[place], lane=lane
+            )
             self.values[place] = self._stored[place] = fetched
         return super().read(place, terms)
 
     def flush(self) -> None:
         for place, (value, stored) in enumerate(zip(self.values, self._stored, strict=True)):
             if value is not None and not value.same(stored):
-                if any(self.program.ops[opener].kind == "each" for opener in self.program.scope):
+                if any(isinstance(self.program.ops[opener].kind, kinds.EntryLoop) for opener in self.program.scope):
                     raise CannotFuse("a variable is set inside `each`")
-                self.program.effect("set", value, detail=Element(self.array, place % self.row), lane=place // self.row)
+                lane, offset = divmod(place, self.row)
+                self.program.effect(kinds.Set(self.array, offset), value, lane=lane)
                 self._stored[place] = value
                 self._versions[place] += 1
 
@@ -84,16 +88,16 @@ class Pointer:
 
     def read(self, place: int, terms: Sequence[Term]) -> Value:
         lane, index, offset = self._address(place, terms)
-        element, version = Element(self.array, offset), self.versions[lane or 0]
-        return self.program.op("load", self.spec.dtype, index, detail=element, version=version, lane=lane)
+        version = self.versions[lane or 0]
+        return self.program.op(kinds.Load(self.array, offset), self.spec.dtype, index, version=version, lane=lane)
 
     def write(self, place: int, terms: Sequence[Term], value: Value, accumulate: bool) -> None:
-        shared = self.spec.rows == "learner"
+        shared = self.spec.rows is Rows.LEARNER
         if accumulate and not shared:
             value = self.read(place, terms) + value
         lane, index, offset = self._address(place, terms)
-        kind = "accumulate" if accumulate and shared else "store"
-        self.program.effect(kind, index, value, detail=Element(self.array, offset), lane=lane or 0)
+        kind = kinds.Accumulate if accumulate and shared else kinds.Store
+        self.program.effect(kind(self.array, offset), index, value, lane=lane or 0)
         self.versions[lane or 0] += 1
 
     def read_rows(self, indices: np.ndarray) -> np.ndarray:
@@ -108,7 +112,7 @@ class Pointer:
         self.versions = [version + 1 for version in self.versions]
 
     def _address(self, place: int, terms: Sequence[Term]) -> tuple[int | None, Value, int]:
-        lane, offset = (None, place) if self.spec.rows == "all" else divmod(place, self.row)
+        lane, offset = (None, place) if self.spec.rows is Rows.ALL else divmod(place, self.row)
         if offset + sum((size - 1) * stride for _, size, stride in terms) >= self.row:
             raise CannotFuse("one environment's result depends on another's")
         index = self.program.const(0, INT32)
