@@ -49,6 +49,7 @@ class Function(StrEnum):
     LOG10 = auto()
     POW = auto()
     FMOD = auto()
+    HYPOT = auto()
     SIN = auto()
     COS = auto()
     TAN = auto()

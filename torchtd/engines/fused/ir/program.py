@@ -107,9 +107,13 @@ class Program:
         if dtype.is_floating_point:
             number = float(np.float32(number) if dtype == torch.float32 else number)
             bits = struct.unpack("Q", struct.pack("d", number))[0]
+        elif dtype == BOOL:
+            bits = number = 1 if number else 0
+        elif math.isfinite(number):
+            low = torch.iinfo(dtype).min
+            bits = number = (int(number) - low) % 256**dtype.itemsize + low  # it wraps around
         else:
-            low, span = (0, 2) if dtype == BOOL else (torch.iinfo(dtype).min, 256**dtype.itemsize)
-            bits = number = (int(bool(number) if dtype == BOOL else number) - low) % span + low
+            raise CannotFuse(f"{number} is not a {dtype}")
         value = self.op(kinds.Const(bits), dtype)
         self._constants[value.number] = number
         return value

@@ -1,17 +1,12 @@
-"""Arithmetic on LLVM values in Python's notation, and the constants and series that `elementary` is made of."""
+"""Arithmetic on LLVM values in Python's notation."""
 
-import functools
-import math
 import struct
-from collections.abc import Callable, Sequence
-from fractions import Fraction
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 
 from torchtd.engines.fused.llvm.builder import Builder, Typed, constant
-
-EXACT_BITS = 1400  # of the constants: more than the largest float64 has before its point, with room to spare
 
 
 class Format(NamedTuple):
@@ -108,27 +103,3 @@ class Cell:
 
     def set(self, number: Number) -> None:
         self._code.store(number.value, self._pointer)
-
-
-def _arctangent(inverse: int, sign: int = -1) -> Fraction:
-    """Of 1 / inverse, by its series. With a sign of 1 it is the hyperbolic one."""
-    one, odd = 1 << EXACT_BITS, range(1, int(EXACT_BITS / math.log2(inverse)) + 2, 2)
-    return Fraction(sum(sign ** (power // 2) * (one // (power * inverse**power)) for power in odd), one)
-
-
-@functools.cache
-def half_pi() -> Fraction:
-    return 8 * _arctangent(5) - 2 * _arctangent(239)  # Machin's formula
-
-
-@functools.cache
-def log_two() -> Fraction:
-    return 2 * _arctangent(3, sign=1)
-
-
-def pieces(exact: Fraction, bits: int, count: int) -> Sequence[float]:
-    """Numbers that add up to `exact`. All but the last have only `bits` bits, so their small multiples are exact."""
-    if count == 1:
-        return [float(exact)]
-    unit = Fraction(2) ** (math.frexp(exact)[1] - bits)
-    return [float(exact // unit * unit), *pieces(exact % unit, bits, count - 1)]

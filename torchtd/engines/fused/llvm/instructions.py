@@ -60,7 +60,7 @@ def _cast(code: Builder, value: Typed, source: torch.dtype, target: torch.dtype)
     if source.is_floating_point and target.is_floating_point:
         return code.convert("fpext" if grows else "fptrunc", value, element)
     if source.is_floating_point:
-        whole = code.convert("fptosi", value, "i64" if target == torch.int64 else "i32")
+        whole = code.convert("fptosi", value, "i64" if target in (torch.int64, torch.uint8) else "i32")  # as in torch
         # NaN and overflow give "poison", which would let LLVM drop the index checks
         return code.convert("trunc", code.let(whole.type, f"freeze {whole}"), element)
     if target.is_floating_point:

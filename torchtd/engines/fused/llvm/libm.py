@@ -3,15 +3,19 @@
 The C library's take one lane at a time, and a GPU has none. These vectorise, and give the same bits on every target.
 """
 
+import decimal
 import functools
 import math
 from collections.abc import Callable
+from fractions import Fraction
 
 from torchtd.engines.fused.ir.kinds import Function
 from torchtd.engines.fused.llvm.builder import Builder, Typed, constant
-from torchtd.engines.fused.llvm.formulas import Cell, Number, half_pi, log_two, pieces
+from torchtd.engines.fused.llvm.formulas import Cell, Number
 
 WINDOW = 192  # bits of 2 / pi that decide a large angle's remainder
+PI_BITS = 1400  # more than the largest float64 has before its point, with room to spare
+LOG_OF_TWO, LOG10_OF_TWO = Fraction(decimal.Context(60).ln(2)), Fraction(decimal.Context(60).log10(2))
 
 
 def call(code: Builder, function: Function, *args: Typed) -> Typed:
@@ -20,6 +24,24 @@ def call(code: Builder, function: Function, *args: Typed) -> Typed:
 
 def _outlined(code: Builder, name: str, function: Callable[..., Number], type: str, *args: Typed) -> Typed:
     return code.subroutine(name, type, lambda inner, *xs: function(*(Number(inner, x) for x in xs)).value, *args)
+
+
+@functools.cache
+def _half_pi() -> Fraction:
+    """By Euler's series, 1 + 1/3 + 1/3 * 2/5 + ..., each of whose terms adds a bit."""
+    total, term = 0, 1 << PI_BITS
+    for n in range(1, PI_BITS):
+        total += term
+        term = term * n // (2 * n + 1)
+    return Fraction(total, 1 << PI_BITS)
+
+
+def _pieces(exact: Fraction, bits: int, count: int) -> list[float]:
+    """Numbers that add up to `exact`. All but the last have only `bits` bits, so their small multiples are exact."""
+    if count == 1:
+        return [float(exact)]
+    unit = Fraction(2) ** (math.frexp(exact)[1] - bits)
+    return [float(exact // unit * unit), *_pieces(exact % unit, bits, count - 1)]
 
 
 def _clamped(x: Number, limit: float) -> Number:
@@ -34,7 +56,7 @@ def _split_exp(x: Number) -> tuple[Number, Number]:
     """p and k such that exp(x) = (1 + p) * 2**k."""
     x = _clamped(x, 1.25 * x.format.bias)
     real, whole = (x * (1 / math.log(2))).nearest()
-    high, low = pieces(log_two(), x.format.digits - 11, 2)
+    high, low = _pieces(LOG_OF_TWO, x.format.digits - 11, 2)
     return _small_expm1(x - real * high - real * low), whole
 
 
@@ -81,13 +103,20 @@ def _split_log(x: Number) -> tuple[Number, Number]:
 
 def log(x: Number) -> Number:
     part, power = _split_log(x)
-    high, low = pieces(log_two(), x.format.digits - 11, 2)
+    high, low = _pieces(LOG_OF_TWO, x.format.digits - 11, 2)
     return power * high + (power * low + part)
 
 
 def log2(x: Number) -> Number:
     part, power = _split_log(x)
     return power + part * (1 / math.log(2))
+
+
+def log10(x: Number) -> Number:
+    """The part that is rounded more than once is small beside the result, so a power of ten gives a whole number."""
+    part, power = _split_log(x)
+    high, low = _pieces(LOG10_OF_TWO, x.format.digits - 11, 2)
+    return power * high + (power * low + part * math.log10(math.e))
 
 
 def power(base: Number, exponent: Number) -> Number:
@@ -107,7 +136,7 @@ def _large_turns(x: Number) -> Number:
     """A large scalar x > 0 in turns, modulo one, in units of 2**-WINDOW (Payne and Hanek, 1983)."""
     (_, digits, bias), bits = x.format, x.bits()
     places = bias + WINDOW
-    table = Number(x.code, constant(f"i{places + 1}", int(2**places / (4 * half_pi()))))
+    table = Number(x.code, constant(f"i{places + 1}", int(2**places / (4 * _half_pi()))))
     shift = bits.like(2 * bias + digits) - (bits >> digits)
     window = (table >> shift.convert("zext", table.value.type)).convert("trunc", f"i{WINDOW}")
     return window * ((bits & (2**digits - 1)) | 2**digits).convert("zext", f"i{WINDOW}")
@@ -127,7 +156,7 @@ def _quarter_turns(x: Number) -> tuple[Number, Number]:
     """r and k such that x = r + k * pi / 2, give or take whole turns, for x >= 0 (Cody and Waite, 1980)."""
     code, spare = x.code, 10 if x.value.element == "float" else 20
     real, _ = (x * (2 / math.pi)).nearest()
-    rest = functools.reduce(lambda x, piece: x - real * piece, pieces(half_pi(), x.format.digits + 1 - spare, 4), x)
+    rest = functools.reduce(lambda x, piece: x - real * piece, _pieces(_half_pi(), x.format.digits + 1 - spare, 4), x)
     cells, large = [code.cell(part.value.type, part.value) for part in (rest, real)], (x > 2**spare) & (x < math.inf)
     with code.only_if(large.any(), rarely=True), code.each_lane(large.value) as lane:
         element = x.value.element
@@ -172,6 +201,17 @@ def _other_side(x: Number) -> Number:
     return ((-x + 1) * (x + 1)).apply("sqrt")
 
 
+def hypot(x: Number, y: Number) -> Number:
+    """In float64, and scaled by a power of two where the squares would leave its range."""
+    a, b = abs(x).convert("fpext", "double"), abs(y).convert("fpext", "double")
+    size = a + b
+    scale = a.like(1).but(size > 2.0**400, 2.0**-600).but(size < 2.0**-400, 2.0**600)
+    infinite = a.equals(math.inf) | b.equals(math.inf)  # even if the other is NaN
+    a, b = a * scale, b * scale
+    length = (a * a + b * b).apply("sqrt") / scale
+    return length.but(infinite, math.inf).convert("fptrunc", x.value.element)
+
+
 def fmod(x: Number, y: Number) -> Number:
     """Exactly, by long division."""
     code, size = x.code, abs(y)
@@ -198,7 +238,8 @@ FUNCTIONS: dict[Function, Callable[..., Number]] = {
     Function.COS: cos,
     Function.ATAN2: atan2,
     Function.FMOD: fmod,
-    Function.LOG10: lambda x: log(x) / math.log(10),
+    Function.HYPOT: hypot,
+    Function.LOG10: log10,
     Function.POW: power,
     Function.TAN: lambda x: sin(x) / cos(x),
     Function.ASIN: lambda x: atan2(x, _other_side(x)),

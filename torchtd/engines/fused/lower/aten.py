@@ -9,10 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchtd.engines.fused.ir.kinds import Arithmetic
 from torchtd.engines.fused.ir.program import Value
-from torchtd.engines.fused.lower import indexing
-from torchtd.engines.fused.lower.scalar_ops import ELEMENTWISE, IN_RESULT_DTYPE, MASKS, REDUCTIONS, SCANS, along, tree
+from torchtd.engines.fused.lower import indexing, scalar_ops
 from torchtd.engines.fused.lower.shadow import Shadows, map_values
 from torchtd.errors import CannotFuse
 
@@ -38,6 +36,10 @@ class Call:
     in_place: bool
     result: Any
 
+    @property
+    def options(self) -> dict[str, Any]:
+        return {name: option for name, option in self.kwargs.items() if name != "out"}
+
     def named(self, name: str, default: Any = None) -> Any:
         names = [argument.name for argument in self.func._schema.arguments]
         return (dict(zip(names, self.args, strict=False)) | self.kwargs).get(name, default)
@@ -61,27 +63,39 @@ class Call:
 Lowering = Callable[[Call], Sequence[np.ndarray]]
 
 
-def _elementwise(call: Call) -> Sequence[np.ndarray]:
-    mask = MASKS.get(call.name)
+def _working_dtype(call: Call) -> torch.dtype:
+    """The dtype that an elementwise operator computes in, whatever it returns or writes to."""
     dtype = call.result.dtype
-    if mask is None and (call.in_place or dtype == torch.bool) and len(call.args) > 1 and call.args[1] is not None:
-        dtype = torch.result_type(*call.args[:2])  # it computes in this, whatever it returns
-    elif mask is None and dtype == torch.bool:
-        dtype = call.args[0].dtype
+    if "out" in call.kwargs:
+        ones = [torch.ones_like(arg) if isinstance(arg, Tensor) else arg for arg in call.args]
+        dtype = call.func.overloadpacket(*ones, **call.options).dtype
+    if call.name in scalar_ops.MASKS or not (call.in_place or dtype == torch.bool):
+        return dtype
+    first, *others = (operand for operand in call.args if operand is not None)
+    if not others:
+        return first.dtype
+    return functools.reduce(torch.promote_types, [torch.result_type(first, other) for other in others])
+
+
+def _elementwise(call: Call, function: Callable[..., Value] | None = None) -> Sequence[np.ndarray]:
+    mask, dtype = scalar_ops.MASKS.get(call.name), _working_dtype(call)
     options = {
         name: option if option is None or isinstance(option, str) else call.values(option, dtype).item()
-        for name, option in call.kwargs.items()
-        if name != "out"
+        for name, option in call.options.items()
     }
     operands = [
         None if operand is None else call.values(operand, torch.bool if place == mask else dtype)
         for place, operand in enumerate(call.args)
     ]
-    return [map_values(functools.partial(ELEMENTWISE[call.name], **options), *operands)]
+    return [map_values(functools.partial(function or scalar_ops.ELEMENTWISE[call.name], **options), *operands)]
+
+
+def _power(call: Call) -> Sequence[np.ndarray]:
+    return _elementwise(call, scalar_ops.power if isinstance(call.args[1], Tensor) else scalar_ops.power_of_number)
 
 
 def _axes_and_values(call: Call) -> tuple[list[int], np.ndarray]:
-    values = call.values(call.args[0], call.result.dtype if call.name in IN_RESULT_DTYPE else None)
+    values = call.values(call.args[0], call.result.dtype if call.name in scalar_ops.IN_RESULT_DTYPE else None)
     if not values.size:
         raise CannotFuse("the tensor is empty")
     dim, values = call.named("dim"), np.atleast_1d(values)
@@ -90,21 +104,21 @@ def _axes_and_values(call: Call) -> tuple[list[int], np.ndarray]:
 
 def _reduce(call: Call) -> Sequence[np.ndarray]:
     axes, values = _axes_and_values(call)
-    reduced = along(REDUCTIONS[call.name], values, axes)
+    reduced = scalar_ops.along(scalar_ops.REDUCTIONS[call.name], values, axes)
     return [reduced[..., place].reshape(output.shape) for place, output in enumerate(tensors_in([call.result]))]
 
 
 def _scan(call: Call) -> Sequence[np.ndarray]:
     axes, values = _axes_and_values(call)
-    return [np.moveaxis(along(SCANS[call.name], values, axes), -1, axes[0]).reshape(call.result.shape)]
+    return [
+        np.moveaxis(scalar_ops.along(scalar_ops.SCANS[call.name], values, axes), -1, axes[0]).reshape(call.result.shape)
+    ]
 
 
 def _norm(call: Call) -> Sequence[np.ndarray]:
     if call.named("ord", 2) != 2:
         raise CannotFuse("only the Euclidean norm is known")
-    axes, values = _axes_and_values(call)
-    squares = along(lambda row: [tree(Value.__add__, [x * x for x in row]).apply(Arithmetic.SQRT)], values, axes)
-    return [squares.reshape(call.result.shape)]
+    return _reduce(call)
 
 
 def _product(call: Call) -> Sequence[np.ndarray]:
@@ -126,9 +140,7 @@ def _rearrange(call: Call) -> Sequence[np.ndarray]:
         pool.extend(call.values(argument).ravel())
         return torch.arange(len(pool) - argument.numel(), len(pool), device="cpu").view(argument.shape)
 
-    moved = getattr(torch.ops.aten, call.name)(
-        *numbered(call.args), **{k: v for k, v in call.kwargs.items() if k != "out"}
-    )
+    moved = getattr(torch.ops.aten, call.name)(*numbered(call.args), **call.options)
     return [np.asarray(np.array(pool, dtype=object)[np.array(moved.tolist())], dtype=object)]
 
 
@@ -147,13 +159,8 @@ def _fits_any(value: Tensor, tensor: Tensor, mask: Tensor) -> bool:
 def _index_put(call: Call) -> Sequence[np.ndarray]:
     tensor, (mask, *others), value = call.args[:3]
     accumulate = call.named("accumulate", False)
-    if (
-        mask is not None
-        and mask.dtype == torch.bool
-        and not others
-        and not accumulate
-        and _fits_any(value, tensor, mask)
-    ):
+    by_mask = mask is not None and mask.dtype == torch.bool and not others
+    if by_mask and not accumulate and _fits_any(value, tensor, mask):
         masks = call.values(mask).reshape(*mask.shape, *[1] * (tensor.dim() - mask.dim()))
         return [map_values(Value.select, masks, call.values(value, tensor.dtype), call.values(tensor))]
     return call.write_at(_indices(call), call.values(value), wrap=True, accumulate=accumulate)
@@ -184,14 +191,15 @@ def _index_select(call: Call) -> Sequence[np.ndarray]:
 
 
 LOWERINGS: dict[str, Lowering] = {
-    **dict.fromkeys(ELEMENTWISE, _elementwise),
-    **dict.fromkeys(REDUCTIONS, _reduce),
-    **dict.fromkeys(SCANS, _scan),
+    **dict.fromkeys(scalar_ops.ELEMENTWISE, _elementwise),
+    **dict.fromkeys(scalar_ops.REDUCTIONS, _reduce),
+    **dict.fromkeys(scalar_ops.SCANS, _scan),
     **dict.fromkeys(("cat", "stack", "flip", "roll", "repeat"), _rearrange),
     **dict.fromkeys(("mm", "bmm", "mv", "dot"), _product),
     **dict.fromkeys(("clone", "_to_copy"), lambda call: [call.values(call.args[0])]),
     **dict.fromkeys(("copy", "fill"), lambda call: [call.values(call.args[1])]),
     "zero": lambda call: [call.values(0)],
+    "pow": _power,
     "linalg_vector_norm": _norm,
     "index": lambda call: [call.shadows.read_at(call.args[0], _indices(call), wrap=True)],
     "index_put": _index_put,

@@ -87,7 +87,9 @@ def floor_divide(a: Value, b: Value) -> Value:
         return _wrong_sign(rest, b).select(quotient - 1, quotient)
     quotient = (a - rest) / b - _wrong_sign(rest, b).to(a.dtype)  # as Python and torch do it, which is not floor(a / b)
     whole = quotient.apply(Arithmetic.FLOOR)
-    return b.eq(0).select(a / b, (quotient - whole > 0.5).select(whole + 1, whole))
+    whole = (quotient - whole > 0.5).select(whole + 1, whole)
+    whole = quotient.eq(0).select(a / b * 0, whole)  # a zero has the sign of a / b
+    return b.eq(0).select(a / b, whole)
 
 
 def divide(a: Value, b: Value, rounding_mode: str | None = None) -> Value:
@@ -118,7 +120,20 @@ def power(base: Value, exponent: Value) -> Value:
         if base.program.constant(base) == 2:
             return shift(Arithmetic.SHL, base.like(1), exponent)
         raise CannotFuse("it has powers of whole numbers only for a fixed exponent, or a base of 2 or -1")
-    return base.apply(Arithmetic.SQRT) if known == 0.5 else base.apply(Function.POW, exponent)
+    if known == 0.5:  # unlike the root, the power is positive at -0 and at -inf
+        return base.eq(-math.inf).select(base.like(math.inf), base.apply(Arithmetic.SQRT) + 0)
+    return base.apply(Function.POW, exponent)
+
+
+def power_of_number(base: Value, exponent: Value) -> Value:
+    """Where the exponent is a Python number, torch takes roots and reciprocals in place of some powers."""
+    known = base.program.constant(exponent)
+    if known in (0.5, -0.5):
+        root = base.apply(Arithmetic.SQRT)
+        return root if known > 0 else base.like(1) / root
+    if known in (-1, -2):
+        return base.like(1) / power(base, base.like(-known))
+    return power(base, exponent)
 
 
 def lerp(a: Value, b: Value, weight: Value) -> Value:
@@ -129,8 +144,8 @@ def nan_to_num(x: Value, nan: Value | None = None, posinf: Value | None = None, 
     if not x.dtype.is_floating_point:
         return x
     top = torch.finfo(x.dtype).max
-    x = x.ne(x).select(nan or x.like(0), x)
-    return x.eq(math.inf).select(posinf or x.like(top), x.eq(-math.inf).select(neginf or x.like(-top), x))
+    bounded = x.eq(math.inf).select(posinf or x.like(top), x.eq(-math.inf).select(neginf or x.like(-top), x))
+    return x.ne(x).select(nan or x.like(0), bounded)
 
 
 def _applying(kind: Arithmetic | Function) -> Callable[..., Value]:
@@ -204,6 +219,12 @@ def _softmax(values: Sequence[Value], log: bool) -> list[Value]:
     )
 
 
+def _norm(values: Sequence[Value]) -> list[Value]:
+    if len(values) == 1:
+        return [absolute(values[0])]
+    return [tree(Value.__add__, [x * x for x in values]).apply(Arithmetic.SQRT)]
+
+
 def _cumsum(values: Sequence[Value]) -> list[Value]:
     # On a CPU, torch keeps a running sum of float32 in float64.
     wide = [value.to(torch.float64) if value.dtype.is_floating_point else value for value in values]
@@ -214,6 +235,7 @@ def _cumsum(values: Sequence[Value]) -> list[Value]:
 REDUCTIONS: dict[str, Callable[[Sequence[Value]], Sequence[Value]]] = {
     "sum": lambda values: [tree(Value.__add__, values)],
     "mean": lambda values: [tree(Value.__add__, values) / len(values)],
+    "linalg_vector_norm": _norm,
     "prod": lambda values: [tree(Value.__mul__, values)],
     "any": lambda values: [tree(Value.__or__, [value.to(BOOL) for value in values])],
     "all": lambda values: [tree(Value.__and__, [value.to(BOOL) for value in values])],
@@ -224,7 +246,7 @@ REDUCTIONS: dict[str, Callable[[Sequence[Value]], Sequence[Value]]] = {
     "max": lambda values: [extreme(values, largest=True), arg_extreme(values, largest=True)],
     "min": lambda values: [extreme(values, largest=False), arg_extreme(values, largest=False)],
 }
-IN_RESULT_DTYPE = ("sum", "mean", "prod", "cumsum", "cumprod")
+IN_RESULT_DTYPE = ("sum", "mean", "prod", "linalg_vector_norm", "cumsum", "cumprod")
 
 # Each maps the elements along one axis to as many.
 SCANS: dict[str, Callable[[Sequence[Value]], Sequence[Value]]] = {
