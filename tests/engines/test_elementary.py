@@ -10,7 +10,7 @@ from torchtd.engines.fused.llvm.builder import Builder, Typed, constant, vector
 from torchtd.engines.fused.llvm.compiler import MachineCode
 
 NUMPY_NAMES = {"asin": "arcsin", "acos": "arccos", "atan": "arctan", "atan2": "arctan2", "pow": "power"}
-BINARY = ("atan2", "pow", "fmod")
+BINARY = ("atan2", "pow", "fmod", "hypot")
 ULPS = {"fmod": 0, "pow": 1, "exp": 1.5, "log": 1.5, "sin": 3, "cos": 3}
 
 

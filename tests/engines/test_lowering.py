@@ -16,8 +16,10 @@ from torchtd.engines.fused import engine as fused
 from torchtd.engines.fused.cpu import CpuEngine
 from torchtd.engines.fused.cpu import engine as cpu
 from torchtd.engines.fused.llvm import compiler
-from torchtd.engines.fused.lower import events
+from torchtd.engines.fused.lower import step
+from torchtd.engines.fused.lower.aten import lowering_for
 from torchtd.engines.fused.recent import Recent
+from torchtd.engines.fused.record.recorder import record
 from torchtd.errors import OutOfRange
 from torchtd.ops.state import State
 
@@ -57,6 +59,11 @@ def check(function, lanes=45, awkward=False, **tolerance):
     CpuEngine(functools.partial(Once, function, awkward=awkward), lanes, 1).run(batch, lambda: None)
     for number, (output, expected) in enumerate(zip(batch.outputs, batch.expected, strict=True)):
         assert_close(output, expected, equal_nan=True, msg=lambda text, n=number: f"output {n}: {text}", **tolerance)
+
+
+def lowered(function):
+    batch = Once(function, 2)
+    return step.lower_step(batch, record(batch, lowering_for))
 
 
 def rows(x):
@@ -279,7 +286,7 @@ def test_bad_values_raise_instead_of_crashing(function, cause):
 def test_a_step_is_lowered_once_for_any_large_table(monkeypatch):
     first, second = torch.arange(5000.0), -torch.arange(5000.0)
     check(lambda x, y, i, j: [first[i * j] + x], rtol=0, atol=0)
-    monkeypatch.setattr(events, "_lower", None)
+    monkeypatch.setattr(step, "_lower", None)
     check(lambda x, y, i, j: [second[i * j] + x], rtol=0, atol=0)
 
 
@@ -287,7 +294,7 @@ def test_a_step_that_differs_is_never_taken_for_an_earlier_one():
     small, large = torch.full((6,), 0.25), torch.linspace(0, 0.75, 10_000).view(2, -1)
 
     def program(function):
-        return tuple(events.trace(Once(lambda x, y, i, j: [function(x, y, i)], 2)).program.ops)
+        return tuple(lowered(lambda x, y, i, j: [function(x, y, i)]).program.ops)
 
     changing = [
         lambda x, y, i: x + small,
@@ -339,7 +346,7 @@ def test_a_processor_without_wide_vectors_gives_the_same_bits(monkeypatch):
 
 def test_new_values_and_budgets_reuse_the_kernel(monkeypatch):
     td.train(td.envs.RandomWalk(7), td.TD(0.1, lam=0.5), seeds=256, steps=1000, max_episode_steps=50)
-    monkeypatch.setattr(cpu, "Kernel", None)
+    monkeypatch.setattr(cpu, "CpuKernel", None)
     rule = td.TD(td.Sweep([0.2, 0.3]), gamma=0.9, lam=0.1)
     result = td.train(td.envs.RandomWalk(7, (-1, 3)), rule, seeds=500, steps=17, init=2, max_episode_steps=9)
     assert result.engine == "fused"

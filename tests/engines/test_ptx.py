@@ -10,12 +10,11 @@ import pytest
 import torch
 
 import torchtd as td
-from tests.engines.test_lowering import EXACT, ROUNDED, Once
+from tests.engines.test_lowering import EXACT, ROUNDED, lowered
 from tests.support import mock_cuda
 from tests.support.families import FAMILIES, MDP, SHORT, on_cpu
 from torchtd.engines.fused.cuda import emit
 from torchtd.engines.fused.llvm.compiler import ptx
-from torchtd.engines.fused.lower.events import trace
 from torchtd.engines.fused.lower.shadow import REGISTER_LIMIT
 from torchtd.errors import CannotFuse
 
@@ -71,8 +70,8 @@ def test_dense_weights_are_read_once_a_launch():
 
 
 def source_of(function):
-    traced = trace(Once(function, 2))
-    return emit.by_learner(traced.program, traced.running, shared=False).text
+    step = lowered(function)
+    return emit.by_learner(step.program, step.running, shared=False).text
 
 
 @needs_ptxas

@@ -1,11 +1,12 @@
-"""The fused engine: the step's tensor operators as one learner's scalar program, compiled with the time loop inside.
+"""The fused engine: the step's tensor operators as one lane's scalar program, compiled with the time loop inside.
 
-recorder, escapes, tape                          run the step once, and note what it does
-tracer, shadow, stores                           follow that, element by element, to a `program`
-lowering, operators, indexing, decompositions    say what each tensor operator does to the elements
-phases                                           cut it where environments that share weights must wait
-loops, body, lanes, instructions, builder        write it as LLVM IR on vectors of lanes
-elementary, formulas                             write sin, exp, log and their kin in plain arithmetic
-kernel, engine, recent                           compile it, check it, and keep it
-cpu/, cuda/                                      give it to every core, or to a GPU's threads
+Each line imports only from those above it. docs/compiler.md is the guide.
+
+listing      prints what each stage makes
+record/      runs the step once, and puts its operators on a tape
+ir/          the scalar program, and its phases
+lower/       follows the tape, element by element, to a program
+llvm/        writes the program as LLVM IR on vectors of lanes, and compiles it
+engine       takes a step through those stages, checks the kernel, and keeps it
+cpu/, cuda/  give the kernel to every core, or to a GPU's threads
 """

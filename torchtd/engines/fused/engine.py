@@ -7,9 +7,12 @@ import torch
 from torch import Tensor
 
 from torchtd.engines.base import REPORT_EVERY, Miniature, Steppable
-from torchtd.engines.fused.ir.program import LANES
-from torchtd.engines.fused.lower.events import trace
+from torchtd.engines.fused import listing
+from torchtd.engines.fused.lower.aten import lowering_for
+from torchtd.engines.fused.lower.step import lower_step
 from torchtd.engines.fused.recent import Recent
+from torchtd.engines.fused.record.recorder import record
+from torchtd.engines.fused.record.tape import LANES
 from torchtd.engines.purity import python_unchanged
 from torchtd.errors import CannotFuse, OutOfRange
 from torchtd.ops.primitives import reserve
@@ -29,7 +32,8 @@ class FusedEngine:
             raise CannotFuse("a network sums its gradient over the envs that share it")
         self._miniature, self.device = miniature, example.running.device
         with python_unchanged(example):
-            self.program, self.constants, self.running = trace(example)
+            tape = record(example, lowering_for)
+        self.program, self.constants, self.running = lower_step(example, tape)
         self.chunk_time = REPORT_EVERY  # how long a kernel runs before it returns
         self._room = self.program.appends()
 
@@ -41,6 +45,8 @@ class FusedEngine:
             self._check(lambda batch: step(kernel, batch))
             return kernel
 
+        if listing.wanted():  # a kernel that was kept would skip the stages that are to be shown
+            return checked()
         return _kernels.get((tuple(self.program.ops), tuple(self.program.arrays), self.running, target), checked)
 
     def arrays(self, batch: Steppable) -> list[tuple[int, int]]:

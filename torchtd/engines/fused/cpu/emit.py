@@ -18,7 +18,7 @@ SIGNATURE = (
 NEXT_GROUP, STOP, FAULT, CONTROL_SIZE = 0, 16, 32, 48
 
 
-class Kernel(MachineCode):
+class CpuKernel(MachineCode):
     def __init__(self, program: Program, running: int, width: int, shared: bool) -> None:
         loops = _Claims(program, running, width, shared)
         super().__init__(loops.source())

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from torchtd.engines.base import Miniature, Steppable
-from torchtd.engines.fused.cpu.emit import CONTROL_SIZE, FAULT, NEXT_GROUP, STOP, Kernel
+from torchtd.engines.fused.cpu.emit import CONTROL_SIZE, FAULT, NEXT_GROUP, STOP, CpuKernel
 from torchtd.engines.fused.engine import FusedEngine
 from torchtd.engines.fused.ir import kinds
 from torchtd.engines.fused.ir.program import Program, Rows
@@ -31,9 +31,9 @@ class CpuEngine(FusedEngine):
         super().__init__(miniature)
         self._threads = torch.get_num_threads()
         self._width = block_width(self.program, learners, envs, self._threads)
-        self._kernel: Kernel = self.kernel(
+        self._kernel: CpuKernel = self.kernel(
             (self._width, envs > 1),
-            lambda: Kernel(self.program, self.running, self._width, shared=envs > 1),
+            lambda: CpuKernel(self.program, self.running, self._width, shared=envs > 1),
             lambda kernel, batch: self._advance(kernel, batch, lambda: None, limit=1),
         )
 
@@ -41,7 +41,7 @@ class CpuEngine(FusedEngine):
         self._advance(self._kernel, batch, report, NO_LIMIT)
         batch.finish()
 
-    def _advance(self, kernel: Kernel, batch: Steppable, report: Callable[[], None], limit: int) -> None:
+    def _advance(self, kernel: CpuKernel, batch: Steppable, report: Callable[[], None], limit: int) -> None:
         state = batch.state
         groups = state.learners if state.shared else -(-state.learners // self._width)
         threads = min(self._threads, groups) if limit == NO_LIMIT else 1  # a restart must not repeat a counted step

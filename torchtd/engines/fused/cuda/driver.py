@@ -11,7 +11,7 @@ from torchtd.engines.fused.cuda.emit import NAME, THREADS, Source
 from torchtd.engines.fused.llvm.compiler import ptx
 
 
-class Kernel:
+class CudaKernel:
     def __init__(self, source: Source, device: torch.device) -> None:
         from cuda.bindings import driver
 

@@ -11,7 +11,7 @@ import torch
 from torchtd.engines import cuda_graphs
 from torchtd.engines.base import Miniature, Steppable, now_and_then
 from torchtd.engines.fused.cuda import emit
-from torchtd.engines.fused.cuda.driver import Kernel
+from torchtd.engines.fused.cuda.driver import CudaKernel
 from torchtd.engines.fused.engine import FusedEngine
 from torchtd.errors import CannotFuse
 from torchtd.ops import unordered_sums
@@ -33,11 +33,11 @@ class CudaEngine(FusedEngine):
         self._launcher = _ByLane if by_lane else _ByLearner
         self._launchers: WeakKeyDictionary[State, _Launcher] = WeakKeyDictionary()  # a run may pause at every bin
 
-        def build() -> Kernel:
+        def build() -> CudaKernel:
             program = self.program, self.running
-            return Kernel(emit.by_lane(*program) if by_lane else emit.by_learner(*program, envs > 1), self.device)
+            return CudaKernel(emit.by_lane(*program) if by_lane else emit.by_learner(*program, envs > 1), self.device)
 
-        def one_step(kernel: Kernel, batch: Steppable) -> None:
+        def one_step(kernel: CudaKernel, batch: Steppable) -> None:
             self.raise_fault(self._launcher(kernel, batch.state, steps=1).advance(self.arrays(batch), self.chunk_time))
 
         try:
@@ -58,7 +58,7 @@ class CudaEngine(FusedEngine):
 class _Launcher:
     """A kernel, and the memory that it needs beside one batch's."""
 
-    def __init__(self, kernel: Kernel, state: State, steps: int) -> None:
+    def __init__(self, kernel: CudaKernel, state: State, steps: int) -> None:
         self._kernel, self._learners, self._envs, self._steps = kernel, state.learners, state.envs, steps
         zeros = functools.partial(torch.zeros, dtype=torch.int64, device=state.device)
         summed = [state.slots[array].tensor for array in kernel.source.summed]

@@ -1,1 +1,1 @@
-"""The scalar program, and its phases."""
+"""The scalar program that lowering makes, and the pass that cuts it into phases."""

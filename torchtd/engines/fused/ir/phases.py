@@ -43,6 +43,10 @@ def split(program: Program, shared: bool) -> list[list[int]]:
     return phases
 
 
+def listing(program: Program, phases: list[list[int]]) -> str:
+    return "\n".join(f"phase {number}:\n{program.listing(phase)}" for number, phase in enumerate(phases))
+
+
 def _shared_accesses(program: Program, numbers: list[int]) -> tuple[set[int], set[tuple[int, int]]]:
     """The shared arrays that these operations read, and each (array, operator) that they write."""
     reads, writes = set(), set()

@@ -4,7 +4,7 @@ import contextlib
 import math
 import struct
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from enum import StrEnum, auto
 from typing import Any, NamedTuple
 
@@ -13,11 +13,11 @@ import torch
 
 from torchtd.engines.fused.ir import kinds
 from torchtd.engines.fused.ir.kinds import Arithmetic, Function, Kind, ListArrays
+from torchtd.engines.fused.record.tape import LANES
 from torchtd.errors import CannotFuse
 
 BOOL, INT32, INT64 = torch.bool, torch.int32, torch.int64
 DTYPES = (BOOL, torch.uint8, torch.int8, torch.int16, INT32, INT64, torch.float32, torch.float64)
-LANES = 2  # traced side by side, which shows whether one reads the other
 MAX_OPS = 20_000  # beyond this, compiling takes longer than most runs
 
 
@@ -173,6 +173,23 @@ class Program:
             elif (number := stack.pop()) in waiting:
                 waiting.remove(number)
                 yield number
+
+    def listing(self, numbers: Iterable[int]) -> str:
+        """These operations, one per line and indented by scope. A constant is written where it is used."""
+        lines = []
+        for number in numbers:
+            op = self.ops[number]
+            if not isinstance(op.kind, kinds.Const):
+                args = [str(self._constants.get(arg, f"%{arg}")) for arg in op.args]
+                result = f"%{number}:{str(op.dtype).removeprefix('torch.')}"
+                lines.append(f"{'  ' * len(op.scope)}{result} = {op.kind} {', '.join(args)}".rstrip())
+        return "\n".join(lines)
+
+    def __str__(self) -> str:
+        arrays = [
+            f"array {n}: {spec.dtype}, rows={spec.rows}, width={spec.width}" for n, spec in enumerate(self.arrays)
+        ]
+        return "\n".join([*arrays, self.listing(self.live())])
 
     def _most_rounds(self, op: Op) -> float:
         """How often the loops around an operation can run it in one step."""

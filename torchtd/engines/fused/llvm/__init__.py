@@ -1,1 +1,1 @@
-"""Stage 3: write the program as LLVM IR, and compile it."""
+"""Writes the program as LLVM IR, and compiles it."""

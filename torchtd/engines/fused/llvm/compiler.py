@@ -8,6 +8,8 @@ from typing import Any
 
 import llvmlite.binding as llvm
 
+from torchtd.engines.fused.listing import Stage, show
+
 _COMPILING = threading.Lock()
 
 
@@ -25,6 +27,7 @@ def widest() -> int:
 
 
 def _optimised(text: str, machine: llvm.TargetMachine) -> llvm.ModuleRef:
+    show(Stage.LLVM, lambda: text)
     module = llvm.parse_assembly(text)
     module.triple, module.data_layout = machine.triple, str(machine.target_data)
     module.verify()
@@ -32,6 +35,8 @@ def _optimised(text: str, machine: llvm.TargetMachine) -> llvm.ModuleRef:
     options.slp_vectorization = options.loop_unrolling = False  # the code is in vectors of lanes already
     passes = llvm.create_pass_builder(machine, options)
     passes.getModulePassManager().run(module, passes)
+    show(Stage.OPTIMISED, lambda: str(module))
+    show(Stage.ASSEMBLY, lambda: machine.emit_assembly(module.clone()))  # emitting changes a module
     return module
 
 

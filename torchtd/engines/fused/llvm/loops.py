@@ -9,6 +9,7 @@ from collections.abc import Iterable, Sequence
 
 from torchtd.engines.fused.ir import kinds, phases
 from torchtd.engines.fused.ir.program import Program
+from torchtd.engines.fused.listing import Stage, show
 from torchtd.engines.fused.llvm.body import MOST_ROUNDS, Body, SharedRound
 from torchtd.engines.fused.llvm.builder import Builder, Typed, constant, stored_type, vector
 from torchtd.engines.fused.llvm.lanes import Argument, Block
@@ -24,6 +25,7 @@ class Loops:
     def __init__(self, code: Builder, program: Program, running: int, width: int, shared: bool) -> None:
         self.program, self.ops, self.running, self.width, self.shared = program, program.ops, running, width, shared
         self.code, self.phases = code, phases.split(program, shared)
+        show(Stage.PHASES, lambda: phases.listing(program, self.phases))
         self.arguments = []
         for array, spec in enumerate(program.arrays):
             pointer, row = self.array(array)

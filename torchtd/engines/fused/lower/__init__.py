@@ -1,1 +1,1 @@
-"""Stage 2: follow the tape, element by element, to one lane's scalar program."""
+"""Follows the tape, element by element, to the scalar program of one lane."""

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,25 +12,17 @@ from torch import Tensor
 from torchtd.engines.fused.ir.program import Value
 from torchtd.engines.fused.lower import indexing, scalar_ops
 from torchtd.engines.fused.lower.shadow import Shadows, map_values
+from torchtd.engines.fused.record.tape import tensors_in
 from torchtd.errors import CannotFuse
-
-IGNORES_VALUES = frozenset(
-    {"zeros_like", "ones_like", "full_like", "empty_like", "new_zeros", "new_ones", "new_full", "new_empty"}
-)
-
-
-def tensors_in(items: Iterable[Any]) -> list[Tensor]:
-    flat = [part for item in items for part in (item if isinstance(item, list | tuple) else [item])]
-    return [item for item in flat if isinstance(item, Tensor)]
 
 
 @dataclasses.dataclass
 class Call:
-    """One call of an operator, after torch has run it on the example."""
+    """An `events.Operator`, and the shadows of its tensors."""
 
     shadows: Shadows
     func: Any
-    name: str  # without the underscore of an in-place form
+    name: str
     args: Sequence[Any]
     kwargs: dict[str, Any]
     in_place: bool

@@ -15,14 +15,14 @@ import torch
 from torch import Tensor
 
 from torchtd.engines.fused.ir import kinds
-from torchtd.engines.fused.ir.program import DTYPES, INT32, LANES, Array, Program, Rows, Value
+from torchtd.engines.fused.ir.program import DTYPES, INT32, Array, Program, Rows, Value
 from torchtd.engines.fused.lower.stores import Carried, Pointer, Registers, Term
+from torchtd.engines.fused.record.tape import LANES, UNROLL_LIMIT, address, whole_storage
 from torchtd.errors import CannotFuse
 from torchtd.ops.state import State
 
-REGISTER_LIMIT = 32  # state with no more elements than this a lane lives in loop variables
+REGISTER_LIMIT = 32  # state with no more elements than this per lane lives in loop variables
 INLINE_LIMIT = 8  # a constant table this small is looked up by selects, not by a load
-UNROLL_LIMIT = 1024  # elements a lane in one operator
 
 INDEX_ERROR = "an index in the env, rule or policy is out of range; engine='tensor' shows where"
 
@@ -72,7 +72,7 @@ class Shadows:
     def is_traced(self, tensor: Tensor) -> bool:
         return tensor.numel() > 0 and address(tensor) in self._stores
 
-    def freeze(self, tensor: Tensor, before: Tensor) -> None:
+    def adopt(self, tensor: Tensor, before: Tensor) -> None:
         """Begin to follow a constant that the step changes, whose storage held `before`."""
         self._stores[address(tensor)], self._dtypes[address(tensor)] = Registers(self.read(before)), tensor.dtype
 
@@ -194,11 +194,3 @@ def _too_large(shape: Sequence[int]) -> CannotFuse:
         f"a tensor of shape {list(shape)} is too large to unroll: "
         f"an environment may have {UNROLL_LIMIT:,} elements, such as weights of dense features"
     )
-
-
-def address(tensor: Tensor) -> int:
-    return tensor.untyped_storage().data_ptr()
-
-
-def whole_storage(tensor: Tensor) -> Tensor:
-    return tensor.as_strided((tensor.untyped_storage().nbytes() // tensor.element_size(),), (1,), 0)

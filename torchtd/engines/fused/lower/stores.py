@@ -7,7 +7,8 @@ import numpy as np
 import torch
 
 from torchtd.engines.fused.ir import kinds
-from torchtd.engines.fused.ir.program import INT32, LANES, Program, Rows, Value
+from torchtd.engines.fused.ir.program import INT32, Program, Rows, Value
+from torchtd.engines.fused.record.tape import LANES
 from torchtd.errors import CannotFuse
 
 Term = tuple[Value, int, int]  # an index, the size of its axis, and the axis's stride

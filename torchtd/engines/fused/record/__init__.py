@@ -1,1 +1,1 @@
-"""Stage 1: run the step once, and put what it does on a tape."""
+"""Runs the step once, and puts what it does on a tape."""

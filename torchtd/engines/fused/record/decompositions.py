@@ -7,8 +7,17 @@ import torch
 from torch import Tensor
 
 
+def _beside(x: Tensor | float, other: Tensor) -> Tensor:
+    """`x` as a tensor, with all the digits of a Python number."""
+    return x if isinstance(x, Tensor) else other.new_full((), x, dtype=torch.result_type(x, other))
+
+
+def _real(x: Tensor) -> Tensor:
+    return x.to(torch.result_type(x, 1.0))
+
+
 def _bucketize(x: Any, edges: Tensor, out_int32: bool = False, right: bool = False, side: str | None = None) -> Tensor:
-    x = torch.as_tensor(x, device=edges.device)[..., None]
+    x = _beside(x, edges)[..., None]
     edges = edges if edges.dim() == 1 else edges[..., None, :]
     passed = ~(x < edges) if right or side == "right" else ~(x <= edges)
     return passed.sum(-1, dtype=torch.int32 if out_int32 else torch.int64)
@@ -19,20 +28,26 @@ def _searchsorted(edges: Tensor, x: Any, sorter: Tensor | None = None, **options
 
 
 def _isin(x: Any, among: Any, assume_unique: bool = False, invert: bool = False) -> Tensor:
-    device = (x if isinstance(x, Tensor) else among).device
-    x, among = (torch.as_tensor(part, device=device) for part in (x, among))
+    x = _beside(x, among)
+    among = _beside(among, x)
     return (x[..., None] == among.ravel()).any(-1) ^ invert
 
 
 def _logsumexp(x: Tensor, dim: list[int], keepdim: bool = False) -> Tensor:
+    x = _real(x)
     top = x.amax(dim, keepdim=True).nan_to_num(0, 0, 0)
     total = (x - top).exp().sum(dim, keepdim=True).log() + top
     return total if keepdim else total.squeeze(dim)
 
 
 def _log1p(x: Tensor) -> Tensor:
+    x = _real(x)
     rounded = 1 + x  # dividing by what was really added cancels the rounding
     return torch.where((rounded == 1) | (x == torch.inf), x, rounded.log() * (x / (rounded - 1)))
+
+
+def _addmm(bias: Tensor, a: Tensor, b: Tensor, beta: float = 1, alpha: float = 1) -> Tensor:
+    return alpha * (a @ b) if beta == 0 else beta * bias + alpha * (a @ b)  # 0 hides even a NaN
 
 
 def _silu_backward(grad: Tensor, x: Tensor) -> Tensor:
@@ -46,11 +61,10 @@ DECOMPOSITIONS: dict[str, Callable[..., Any]] = {
     "isin": _isin,
     "logsumexp": _logsumexp,
     "log1p": _log1p,
-    "hypot": lambda x, y: (x * x + y * y).sqrt(),
     "count_nonzero": lambda x, dim=None: (x != 0).sum(dim),
     "take": lambda table, index: table.ravel()[index],
     "embedding": lambda table, index, *_: table.index_select(0, index.ravel()).view(*index.shape, -1),
-    "addmm": lambda bias, a, b, beta=1, alpha=1: beta * bias + alpha * (a @ b),
+    "addmm": _addmm,
     # A network's activations, and their gradients as autograd names them
     "leaky_relu": lambda x, slope=0.01: torch.where(x > 0, x, x * slope),
     "silu": lambda x: x * x.sigmoid(),

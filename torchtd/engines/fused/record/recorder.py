@@ -8,35 +8,40 @@ import torch
 from torch import Tensor
 
 from torchtd.engines.base import Steppable
-from torchtd.engines.fused.ir.program import LANES
-from torchtd.engines.fused.lower.aten import IGNORES_VALUES, lowering_for, tensors_in
-from torchtd.engines.fused.lower.shadow import whole_storage
+from torchtd.engines.fused.record import events
 from torchtd.engines.fused.record.decompositions import DECOMPOSITIONS
 from torchtd.engines.fused.record.escapes import Escapes
-from torchtd.engines.fused.record.tape import Tape
+from torchtd.engines.fused.record.tape import LANES, Tape, tensors_in, whole_storage
 from torchtd.engines.purity import OperatorMode
 from torchtd.errors import CannotFuse
 from torchtd.ops import primitives
 
+IGNORES_VALUES = frozenset(
+    {"zeros_like", "ones_like", "full_like", "empty_like", "new_zeros", "new_ones", "new_full", "new_empty"}
+)
 
-def record(batch: Steppable) -> Tape:
-    """One step of a batch of LANES learners with one environment each. The events are named as in `tracer`."""
+# Takes an operator and its plain name, and raises CannotFuse if the next stage does not know it
+OperatorCheck = Callable[[Any, str], object]
+
+
+def record(batch: Steppable, check: OperatorCheck) -> Tape:
+    """One step of a batch of LANES learners with one environment each."""
     tape = Tape(batch.state)
     token = primitives.twin.set(_Twins(tape))
     try:
-        with Escapes(tape), _Operators(tape):
+        with Escapes(tape), _Operators(tape, check):
             batch.step()
     except CannotFuse as error:
-        tape.note("refuse", str(error))  # lowering may find an earlier cause
+        tape.note(events.Refuse(str(error)))
     finally:
         primitives.twin.reset(token)
     return tape
 
 
 class _Operators(OperatorMode):
-    def __init__(self, tape: Tape) -> None:
+    def __init__(self, tape: Tape, check: OperatorCheck) -> None:
         super().__init__()
-        self._tape = tape
+        self._tape, self._check = tape, check
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         tape, kwargs = self._tape, kwargs or {}
@@ -58,17 +63,17 @@ class _Operators(OperatorMode):
             with self:
                 return DECOMPOSITIONS[name](*args, **kwargs)
         if traced:
-            lowering_for(func, name)  # refuses an unknown operator before it can fail on the example's numbers
+            self._check(func, name)  # before an unknown operator can fail on the example's numbers
         if traced and changes and not tape.is_traced(target):
             before = whole_storage(target).clone()
-            tape.note("freeze", tape.own(target, traced=True), before)
+            tape.note(events.Adopt(tape.own(target, traced=True), before))
         result = func(*args, **kwargs)
         outputs = tensors_in([result])
         traced = traced and outputs[0].numel() > 0
         for output in outputs:
             tape.own(output, traced)
         if traced:
-            tape.note("call", func, name, args, kwargs, in_place, result)
+            tape.note(events.Operator(func, name, args, kwargs, in_place, result))
         return result
 
 
@@ -100,46 +105,50 @@ class _Twins:
 
     def when(self, mask: Tensor, block: Callable[[Tensor], None]) -> None:
         if self._tape.is_traced(mask) or mask.any():
-            self._tape.note("when", mask)
+            self._tape.note(events.When(mask))
             block(mask)
-            self._tape.note("end")
+            self._tape.note(events.End())
 
     def repeat(self, count: Tensor, block: primitives.Round, rare: bool, most: int | None) -> None:
         number, going = self._blank(count), self._blank(count, torch.bool)
-        self._tape.note("repeat", count, rare, most, number, going)
+        self._tape.note(events.Repeat(count, rare, most, number, going))
         block(number, going)
-        self._tape.note("end")
+        self._tape.note(events.End())
 
     def across(self, size: int, block: Callable[[Tensor], None], where: Tensor) -> None:
-        self._tape.note("across", size, where, place := self._blank(where[:, None], torch.int64))
+        place = self._blank(where[:, None], torch.int64)
+        self._tape.note(events.Across(size, where, place))
         block(place)
-        self._tape.note("end")
+        self._tape.note(events.End())
 
     def make_room(self, length: Tensor, tensors: Sequence[Tensor]) -> None:
-        self._tape.note("make_room", [length, *tensors])
+        self._tape.note(events.MakeRoom([length, *tensors]))
 
     def in_range(self, index: Tensor, size: int, message: str) -> Tensor:
-        self._tape.note("in_range", index, size, message, safe := self._blank(index))
+        safe = self._blank(index)
+        self._tape.note(events.InRange(index, size, message, safe))
         return safe
 
     def hashed(self, function: primitives.Hash, number: Tensor, *constants: int) -> Tensor:
-        self._tape.note("hashed", function, number, constants, result := self._blank(number))
+        result = self._blank(number)
+        self._tape.note(events.Hashed(function, number, constants, result))
         return result
 
     def shortcut(self, general: Tensor, quick: primitives.Shortcut) -> Tensor:
-        self._tape.note("shortcut", *quick(), general, either := self._blank(general))
+        either = self._blank(general)
+        self._tape.note(events.Shortcut(*quick(), general, either))
         return either
 
     def find(self, lists: primitives.Lists, key: Tensor, where: Tensor) -> Tensor:
         place = self._blank(key, torch.int64)
-        self._tape.note("find", [lists.length, lists.keys, *lists.columns], lists.size, key, where, place)
+        self._tape.note(events.Find([lists.length, lists.keys, *lists.columns], lists.size, key, where, place))
         return place
 
     def each(self, lists: primitives.Lists, update: primitives.EntryUpdate, where: Tensor) -> None:
         keys, old = self._blank(lists.length, torch.int64), [self._blank(column[:, :1]) for column in lists.columns]
-        self._tape.note("each", [lists.length, lists.keys, *lists.columns], lists.size, where, [keys, *old])
+        self._tape.note(events.Each([lists.length, lists.keys, *lists.columns], lists.size, where, [keys, *old]))
         new = [column.to(old[0].dtype) for column in update(keys, where.new_ones(LANES, 1), *old)]
-        self._tape.note("end", new, primitives.any_nonzero(new))
+        self._tape.note(events.End(new, primitives.any_nonzero(new)))
 
     def _blank(self, like: Tensor, dtype: torch.dtype | None = None) -> Tensor:
         return self._tape.own(like.new_zeros(like.shape, dtype=dtype), traced=True)

@@ -4,22 +4,36 @@ Lowering sees the events alone. The key describes every argument of every event,
 constant that is small enough to be built into a kernel, so two tapes with equal keys lower to the same program.
 """
 
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from torchtd.engines.fused.ir.program import LANES
-from torchtd.engines.fused.lower.shadow import UNROLL_LIMIT, address, whole_storage
+from torchtd.engines.fused.record import events
 from torchtd.ops.state import State
 
-SEQUENCES = (list, tuple)
+LANES = 2  # recorded side by side, which shows whether one reads the other
+UNROLL_LIMIT = 1024  # elements per lane in one operator
+
+
+def address(tensor: Tensor) -> int:
+    return tensor.untyped_storage().data_ptr()
+
+
+def whole_storage(tensor: Tensor) -> Tensor:
+    return tensor.as_strided((tensor.untyped_storage().nbytes() // tensor.element_size(),), (1,), 0)
+
+
+def tensors_in(items: Iterable[Any]) -> list[Tensor]:
+    flat = [part for item in items for part in (item if isinstance(item, list | tuple) else [item])]
+    return [item for item in flat if isinstance(item, Tensor)]
 
 
 class Tape:
     def __init__(self, state: State) -> None:
-        self.events: list[tuple[str, list[Any]]] = []
+        self.events: list[events.Event] = []
         self._form: list[Any] = [state.shared, *((s.tensor.dtype, s.tensor.shape, *s[1:]) for s in state.slots)]
         self.constants: dict[int, Tensor] = {}  # whole storages by their addresses, in the order of first use
         self._numbers = {address(slot.tensor): number for number, slot in enumerate(state.slots)}
@@ -56,9 +70,38 @@ class Tape:
     def may_change(self, tensor: Tensor) -> bool:
         return address(tensor) in self._made or address(tensor) in self._numbers
 
-    def note(self, event: str, *arguments: Any) -> None:
-        self._form.append(event)
-        self.events.append((event, self._held(arguments)))
+    def note(self, event: events.Event) -> None:
+        self._form.append(type(event))
+        self.events.append(type(event)(*self._held(event)))
+
+    def __str__(self) -> str:
+        lines, depth = [], 0
+        for event in self.events:
+            if isinstance(event, events.End):
+                depth -= 1
+            if isinstance(event, events.Operator):
+                arguments = [*map(self._text, event.args), *self._keywords(event.kwargs)]
+                text = f"{self._text(event.result)} = {event.func}({', '.join(arguments)})"
+            else:
+                text = f"{type(event).__name__}({', '.join(self._keywords(event._asdict()))})"
+            lines.append("  " * depth + text)
+            if isinstance(event, events.Opener):
+                depth += 1
+        return "\n".join(lines)
+
+    def _keywords(self, items: dict[str, Any]) -> list[str]:
+        return [f"{name}={self._text(item)}" for name, item in items.items()]
+
+    def _text(self, item: Any) -> str:
+        """A tensor is named for its storage, so its views have the same name."""
+        if isinstance(item, (list, tuple)):
+            return f"[{', '.join(map(self._text, item))}]"
+        if not isinstance(item, Tensor):
+            return getattr(item, "__name__", repr(item))
+        name = "const"
+        if self.is_traced(item):
+            name = f"{'t' if address(item) in self._made else 'state'}{self._numbers[address(item)]}"
+        return f"{name}:{str(item.dtype).removeprefix('torch.')}{list(item.shape)}"
 
     def _held(self, item: Any) -> Any:
         """`item` as it is now, whatever the step does to it later."""
@@ -66,7 +109,7 @@ class Tape:
             number = self._numbers.get(address(item))
             self._form.append((number, item.dtype, item.shape, item.stride(), item.storage_offset()))
             return self._constant(item.detach()) if number is None and item.numel() else item.detach()
-        if isinstance(item, SEQUENCES):
+        if isinstance(item, (list, tuple)):
             self._form.append(len(item))
             return [self._held(part) for part in item]
         if isinstance(item, dict):

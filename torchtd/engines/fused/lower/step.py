@@ -1,6 +1,6 @@
 """Turns a step into a program, by working out what each event on its tape does to each element."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -8,12 +8,13 @@ from torch import Tensor
 
 from torchtd.engines.base import Steppable
 from torchtd.engines.fused.ir import kinds
-from torchtd.engines.fused.ir.program import INT32, LANES, Program, Value
-from torchtd.engines.fused.lower.aten import Call, lowering_for, tensors_in
-from torchtd.engines.fused.lower.shadow import Shadows, address, map_values
+from torchtd.engines.fused.ir.program import INT32, Program, Value
+from torchtd.engines.fused.listing import Stage, show
+from torchtd.engines.fused.lower.aten import Call, lowering_for
+from torchtd.engines.fused.lower.shadow import Shadows, map_values
 from torchtd.engines.fused.recent import Recent
-from torchtd.engines.fused.record.recorder import record
-from torchtd.engines.fused.record.tape import Tape
+from torchtd.engines.fused.record import events
+from torchtd.engines.fused.record.tape import LANES, Tape, address, tensors_in
 from torchtd.errors import CannotFuse
 from torchtd.ops.primitives import Hash
 from torchtd.ops.state import State
@@ -21,19 +22,20 @@ from torchtd.ops.state import State
 _programs: Recent[tuple[Program, list[int]]] = Recent()
 
 
-class Trace(NamedTuple):
+class Lowered(NamedTuple):
     program: Program
     constants: list[Tensor]  # the program's arrays after those of the state
     running: int  # the array that says whether a lane is running
 
 
-def trace(batch: Steppable) -> Trace:
-    """The step is recorded every time. Lowering takes longer, and is skipped for a tape that has been seen before."""
-    tape = record(batch)
-    program, tables = _programs.get(tuple(tape.key), lambda: _lower(tape, batch.state))
+def lower_step(batch: Steppable, tape: Tape) -> Lowered:
+    """The program of a recorded step. The work is skipped for a tape that has been seen before."""
+    show(Stage.TAPE, lambda: str(tape))
+    program, tables = _programs.get(tape.key, lambda: _lower(tape, batch.state))
+    show(Stage.PROGRAM, lambda: str(program))
     running = next(array for array, slot in enumerate(batch.state.slots) if slot.tensor is batch.running)
     constants = list(tape.constants.values())
-    return Trace(program, [constants[number] for number in tables], running)
+    return Lowered(program, [constants[number] for number in tables], running)
 
 
 def _lower(tape: Tape, state: State) -> tuple[Program, list[int]]:
@@ -46,26 +48,38 @@ def _lower(tape: Tape, state: State) -> tuple[Program, list[int]]:
 
 
 class _Events:
-    """A method for each kind of event. One that opens a scope takes in the events up to its "end"."""
+    """A method for each kind of event, which takes its fields. An opener takes in the events up to its `End`."""
 
     def __init__(self, shadows: Shadows, tape: Tape) -> None:
         self._shadows, self._program, self._events = shadows, shadows.program, iter(tape.events)
-        self.freeze = shadows.freeze
 
-    def until_end(self) -> list[Any]:
-        for event, arguments in self._events:
-            if event == "end":
-                return arguments
-            getattr(self, event)(*arguments)
-        return []
+    def until_end(self) -> events.End:
+        methods: dict[type[events.Event], Callable[..., None]] = {
+            events.Operator: self.operator,
+            events.Adopt: self._shadows.adopt,
+            events.Refuse: self.refuse,
+            events.When: self.when,
+            events.Repeat: self.repeat,
+            events.Across: self.across,
+            events.Each: self.each,
+            events.Find: self.find,
+            events.MakeRoom: self.make_room,
+            events.InRange: self.in_range,
+            events.Hashed: self.hashed,
+            events.Shortcut: self.shortcut,
+        }
+        for event in self._events:
+            if isinstance(event, events.End):
+                return event
+            methods[type(event)](*event)
+        return events.End()
 
-    def call(self, *arguments: Any) -> None:
-        call = Call(self._shadows, *arguments)
+    def operator(self, *fields: Any) -> None:
+        call = Call(self._shadows, *fields)
         self._program.operator += 1
         try:
-            for output, values in zip(
-                tensors_in([call.result]), lowering_for(call.func, call.name)(call), strict=False
-            ):
+            results = lowering_for(call.func, call.name)(call)
+            for output, values in zip(tensors_in([call.result]), results, strict=False):
                 self._shadows.write(output, values)
         except CannotFuse as error:
             raise CannotFuse(f"in {call.func}, {error}") from None
@@ -137,6 +151,7 @@ class _Events:
             for tensor, values in zip(entry, [keys, *old], strict=True):
                 shadows.write(tensor, values[:, None])
             new, stays = self.until_end()
+            assert stays is not None
             for tensor, values in zip(tensors[1:], [keys, *(shadows.read(part)[:, 0] for part in new)], strict=True):
                 shadows.pointer(tensor).write_rows(kept, values)
             for lane, flag in enumerate(shadows.read(stays)[:, 0]):
