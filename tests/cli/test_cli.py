@@ -204,7 +204,7 @@ def test_help_does_not_load_torch():
     [
         ("train random-walk td --steps 1 --seeds 1,000", "a comma makes a list"),
         ("train random-walk td --steps 1 --alpha 0,05", "a comma makes a list"),
-        ("train mountain-car sarsa --steps 1", "pass features such as 'tiles'"),
+        ("train mountain-car sarsa --steps 1", "such as td.Tiles() (here, td.Tiles is 'tiles')"),
     ],
 )
 def test_the_command_line_names_the_cause_in_its_own_words(command, cause, capsys, tmp_path):

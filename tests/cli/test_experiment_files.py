@@ -11,7 +11,7 @@ import torchtd as td
 from torchtd.cli import main
 from torchtd.cli.experiment_file import read_experiment
 from torchtd.cli.registry import Imports
-from torchtd.cli.search import Search
+from torchtd.cli.values import Search
 
 WALK = 'episodes = 5\nenv = "random-walk"\n'
 TD = WALK + '[[rule]]\nname = "td"\n'

@@ -42,7 +42,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     except BrokenPipeError:  # the reader, such as `head`, has had enough
         return 141
     except (TorchTDError, OSError, MemoryError, NotImplementedError) as error:
-        _say(f"error: {_one_line(error) or type(error).__name__}", error)
+        _say(f"error: {_one_line(error) or type(error).__name__}{_names_here(str(error))}", error)
         return 2
     except KeyboardInterrupt as error:
         _say("interrupted", error)
@@ -67,9 +67,18 @@ def _sigterm_interrupts() -> Iterator[None]:
 
 
 def _one_line(message: object) -> str:
-    text = " ".join(re.sub(r"\x1b\[\d*m", "", str(message)).split())  # Gymnasium colours its warnings
-    names = sys.modules.get(f"{__name__}.registry")  # it imports torch, which a mistyped command need not wait for
-    return names.respelt(text) if names else text
+    return " ".join(re.sub(r"\x1b\[\d*m", "", str(message)).split())  # Gymnasium colours its warnings
+
+
+def _names_here(message: str) -> str:
+    """What to type for each policy or features that a message of the library suggests, such as `td.Tiles()`."""
+    if "td." not in message:  # the registry imports torch, which a mistyped command need not wait for
+        return ""
+    from torchtd.cli.registry import built_in
+
+    kinds = built_in("policy") | built_in("features")
+    names = [f"td.{kind.__name__} is {name!r}" for name, kind in kinds.items() if f"td.{kind.__name__}" in message]
+    return f" (here, {' and '.join(names)})" if names else ""
 
 
 def _say(text: str, error: BaseException) -> None:

@@ -8,9 +8,8 @@ from pathlib import Path
 from typing import Any
 
 import torchtd as td
-from torchtd.cli.flags import flag_of
 from torchtd.cli.output import add_quiet, show
-from torchtd.cli.parser import Parser
+from torchtd.cli.parser import Parser, flag_of
 from torchtd.cli.registry import Imports
 from torchtd.errors import NoCheckpoint, NotSaved, SettingError
 from torchtd.results.folders import PLAN, RUN, UNFINISHED
@@ -69,9 +68,11 @@ def resumable(
         yield
     except (KeyboardInterrupt, NoCheckpoint, NotSaved) as error:
         words = ["torchtd", "resume", f"./{folder}" if str(folder).startswith("-") else str(folder)]
-        words += [word for source in imports.modules for word in ("--import", source)]
+        for source in imports.modules:
+            words += ["--import", source]
         for name in "steps", "episodes", "checkpoint_every", "scheduler":
-            words += [flag_of([name]), str(arguments[name])] if name in arguments else []
+            if name in arguments:
+                words += [flag_of(name), str(arguments[name])]
         if saved(folder):
             vars(error)["carry_on"] = shlex.join(words)
         raise

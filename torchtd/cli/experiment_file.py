@@ -9,13 +9,12 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from torchtd.cli.components import Builder, names_in, naming
-from torchtd.cli.options import Training, keywords
+from torchtd.cli.options import TRAINING, keywords
 from torchtd.cli.output import folder_name
-from torchtd.cli.parser import check_keys
-from torchtd.cli.registry import PARTS, Imports, kind_of
-from torchtd.cli.search import Search
-from torchtd.config.component import given_fields
+from torchtd.cli.parser import check_keys, path
+from torchtd.cli.registry import PARTS, Imports, fields_of, kind_of
+from torchtd.cli.values import Builder, Search, names_in, naming
+from torchtd.config.checks import check_count, check_seed
 from torchtd.config.grid import Grid, seed_axis
 from torchtd.envs.base import validate_env
 from torchtd.errors import SettingError
@@ -26,8 +25,9 @@ from torchtd.step.job import Components
 
 MAX_BYTES = 10**7
 MAX_RUNS = 1_000
+MAX_TRIALS = 1_000_000
 BUDGETS = {"steps", "episodes"}
-TRAIN_KEYS = ("policy", "features", *(field.name for field in given_fields(Training)))
+TRAIN_KEYS = ("policy", "features", *TRAINING)
 
 
 class Run(NamedTuple):
@@ -63,14 +63,14 @@ def read_experiment(file: Path, base: Path, imports: Imports, *flags: Mapping[st
     try:
         text = file.read_text(encoding="utf-8-sig")
         data = _with_underscores(tomllib.loads(text))
-        check_keys(data, ["env", "rule", "search", "out", "checkpoint_every", *TRAIN_KEYS], "")
+        check_keys(data, ["env", "rule", "search", "out", "checkpoint_every", *TRAIN_KEYS], "the file")
         if not isinstance(data.get("out", ""), str):
             raise SettingError(f"out must be the path of a folder, got {data['out']!r}")
         with contextlib.chdir(base):
             runs = _runs(data, imports, flags)
     except (SettingError, tomllib.TOMLDecodeError, UnicodeDecodeError, RecursionError) as error:
         raise SettingError(f"{file}: {error}") from None
-    defaults = {"out": base / Path(data["out"]).expanduser()} if "out" in data else {}
+    defaults = {"out": base / path(data["out"])} if "out" in data else {}
     return Experiment(text, defaults | {key: data[key] for key in data.keys() & {"checkpoint_every"}}, runs)
 
 
@@ -87,7 +87,7 @@ def _runs(data: dict[str, Any], imports: Imports, flags: Sequence[Mapping[str, A
             given |= {key: value for key, value in layer.items() if key in TRAIN_KEYS}
         builder, run = Builder(imports, search), Run(env.label, rule.label, {})
         with naming(run.name) if len(envs) * len(rules) > 1 else contextlib.nullcontext():
-            run.settings.update(builder.parts(given) | keywords(Training, given, builder))
+            run.settings.update(builder.parts(given) | keywords(TRAINING, given, builder))
             _check(run.settings)
         runs.append(run)
     for name, count in Counter(run.name.lower() for run in runs).items():
@@ -124,12 +124,13 @@ def _entries(data: dict[str, Any], role: str, imports: Imports) -> list[Entry]:
         check_keys(train, TRAIN_KEYS, f"{role}.train")
         for key in part.keys() & TRAIN_KEYS:  # in TOML, a key below a table's heading belongs to that table
             names = names_in(part.get("name"), role)
-            if all(field.name != key for name in names for field in given_fields(kind_of(role, name, imports))):
+            if not any(key in fields_of(kind_of(role, name, imports)) for name in names):
                 raise SettingError(f"{key} goes above the first table, or in [{role}.train]")
         if label is None:
             label = folder_name(*names_in(part.get("name"), role))
             counts[label] += 1
-            label += f"-{counts[label]}" * (counts[label] > 1)
+            if counts[label] > 1:
+                label += f"-{counts[label]}"
         elif not isinstance(label, str) or not re.fullmatch(r"[\w-]{1,50}", label):
             raise SettingError(f"{role}.label must be up to 50 letters, digits, - and _; got {label!r}")
         entries.append(Entry(label, part, train))
@@ -141,7 +142,8 @@ def _search(table: Any) -> Search:
         check_keys(table, ["trials", "seed"], "search")
     if not isinstance(table, dict) or "trials" not in table:
         raise SettingError("[search] must be a table with a number of trials")
-    return Search(**table)
+    trials = check_count("search.trials", table["trials"], MAX_TRIALS)
+    return Search(trials, check_seed("search.seed", table.get("seed", 0)))
 
 
 def _with_underscores(data: Any) -> Any:

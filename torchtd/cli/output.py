@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from torchtd.cli.parser import Parser
+from torchtd.cli.parser import Parser, path
 from torchtd.results.folders import unused
 
 if TYPE_CHECKING:
@@ -14,7 +14,7 @@ ROWS = 24
 
 
 def add_output(parser: Parser, default: str) -> None:
-    parser.add_argument("--out", type=Path, metavar="DIR", help=f"a new or empty folder (default: {default})")
+    parser.add_argument("--out", type=path, metavar="DIR", help=f"a new or empty folder (default: {default})")
 
 
 def add_quiet(parser: Parser) -> None:
@@ -22,7 +22,7 @@ def add_quiet(parser: Parser) -> None:
 
 
 def folder_for(arguments: dict[str, Any], default: Path) -> Path:
-    return arguments.pop("out").expanduser() if "out" in arguments else unused(default)
+    return arguments.pop("out") if "out" in arguments else unused(default)
 
 
 def folder_name(*names: str) -> str:

@@ -2,15 +2,21 @@
 
 import argparse
 import difflib
-import re
+import os
 from collections.abc import Collection, Iterable, Sequence
+from pathlib import Path
 from typing import Any, NoReturn
 
 from torchtd.errors import SettingError
 
+SYNONYMS = {"lambda": "lam", "lr": "alpha", "learning_rate": "alpha", "discount": "gamma", "eps": "epsilon"}
+
 
 class Parser(argparse.ArgumentParser):
     def __init__(self, command: str, description: str, **options: Any) -> None:
+        self.flags: dict[str, argparse.Action] = {}
+        self.positionals: list[str] = []
+        self.hints: dict[str, str] = {}  # what to say of a flag that this parser lacks
         super().__init__(
             f"torchtd {command}".strip(),
             description=description,
@@ -18,67 +24,79 @@ class Parser(argparse.ArgumentParser):
             allow_abbrev=False,
             **options,
         )
-        self.hints: dict[str, str] = {}  # what to say of a flag that this parser lacks
+
+    def add_argument(self, *names: str, group: Any = None, **options: Any) -> argparse.Action:
+        action = (group or super()).add_argument(*names, **options)
+        self.flags |= dict.fromkeys(action.option_strings, action)
+        if not action.option_strings:
+            self.positionals.append(action.dest)
+        return action
 
     def error(self, message: str) -> NoReturn:
         raise SettingError(f"{message} (see {self.prog} --help)")
 
-    def has(self, flag: str) -> bool:
-        return flag in self._option_string_actions
-
     def read(self, argv: Sequence[str]) -> dict[str, Any]:
         """The arguments that were given, by name."""
-        joined: list[str] = []
-        for word in argv:  # argparse would take "-1,1" for a flag
-            if joined and re.fullmatch(r"--[\w-]+", joined[-1]) and re.match(r"-[\d.]", word):
-                joined[-1] += f"={word}"
-            else:
-                joined.append(word)
-        flags = [word.partition("=")[0] for word in joined if re.match(r"--\w", word)]
-        for flag in (flag for flag in flags if not self.has(flag) and not {"-h", "--help"} & set(joined)):
-            guess = suggestion(flag, self._option_string_actions, listing=False)
-            plural = self.has(f"{flag}s")  # --seed is far more often meant as --seeds than as a field
-            hint = (
-                f"is not a flag; {guess}".removesuffix("; ") if plural or flag not in self.hints else self.hints[flag]
-            )
-            self.error(f"{flag} {hint}")
-        return {name: value for name, value in vars(self.parse_args(joined)).items() if value is not None}
+        words = self._joined(argv)
+        unknown = [flag for flag in self.peek(argv) if _is_flag(flag) and flag not in self.flags]
+        if unknown and "--help" not in words and "-h" not in words:
+            self.error(f"{unknown[0]} {self._hint(unknown[0])}")
+        return {name: value for name, value in vars(self.parse_args(words)).items() if value is not None}
 
     def peek(self, argv: Sequence[str]) -> dict[str, str]:
-        """A first reading, before every flag is known: the positional arguments, and the word after each flag."""
-        places, flag = [action.dest for action in self._actions if not action.option_strings], None
-        found: dict[str, str] = {}
+        """A first reading, before every flag is known: the positional arguments by name, and each flag's value."""
+        words = self._joined(argv)
+        bare = [word for word in words if not word.startswith("-")]
+        flags = {flag: value for flag, _, value in (word.partition("=") for word in words if _is_flag(word))}
+        return dict(zip(self.positionals, bare, strict=False)) | flags
+
+    def _joined(self, argv: Sequence[str]) -> list[str]:
+        """Each flag and its value as one word, so that neither -1,1 nor an unknown flag's value is misread."""
+        words: list[str] = []
         for word in argv:
-            if word.startswith("--") or word == "-h":
-                name, joined, value = word.partition("=")
-                is_switch = self._option_string_actions[name].nargs == 0 if self.has(name) else name.startswith("--no-")
-                found |= {name[2:]: value} if joined else {}
-                flag = None if joined or is_switch else name[2:]
-            elif flag or places:
-                found[flag or places.pop(0)], flag = word, None
-        return found
+            if words and self._needs_value(words[-1]) and not word.startswith("--") and word != "-h":
+                words[-1] += f"={word}"
+            else:
+                words.append(word)
+        return words
+
+    def _needs_value(self, word: str) -> bool:
+        if word in self.flags:
+            return self.flags[word].nargs != 0
+        return _is_flag(word) and "=" not in word and not word.startswith("--no-")
+
+    def _hint(self, flag: str) -> str:
+        if flag in self.hints and f"{flag}s" not in self.flags:  # --seed is far more often meant as --seeds
+            return self.hints[flag]
+        close = closest(flag, self.flags)
+        return f"is not a flag; did you mean {close!r}?" if close else "is not a flag"
 
 
-def number(text: str) -> int | float:
-    for kind in int, float:
-        try:
-            return kind(text)
-        except ValueError:
-            pass
-    raise SettingError(f"{text!r} is not a number")
+def flag_of(*names: str) -> str:
+    return "--" + "-".join(names).replace("_", "-")
 
 
-def suggestion(word: str, known: Collection[str], listing: bool = True) -> str:
-    aliases = {"lambda": "lam", "lr": "alpha", "learning_rate": "alpha", "discount": "gamma", "eps": "epsilon"}
+def _is_flag(word: str) -> bool:
+    return word.startswith("--") and word != "--"
+
+
+def path(text: str) -> Path:
+    """A path with its home folder written out. Unlike `Path.expanduser`, it leaves a name such as ~draft as it is."""
+    return Path(os.path.expanduser(text))
+
+
+def closest(word: str, known: Collection[str]) -> str | None:
     bare = word.lstrip("-")
-    word = word.removesuffix(bare) + aliases.get(bare.lower().replace("-", "_"), bare)
-    for close in difflib.get_close_matches(word, known, 1, 0.7) or difflib.get_close_matches(
-        word.lower(), known, 1, 0.7
-    ):
-        return f"did you mean {close!r}?"
-    return f"choose from {', '.join(known)}" if listing and known else ""
+    word = word.removesuffix(bare) + SYNONYMS.get(bare.lower().replace("-", "_"), bare)
+    close = difflib.get_close_matches(word, known, 1, 0.7) or difflib.get_close_matches(word.lower(), known, 1, 0.7)
+    return close[0] if close else None
 
 
-def check_keys(keys: Iterable[str], known: Sequence[str], where: str) -> None:
-    for key in (key for key in keys if key not in known):
-        raise SettingError(f"{where or 'the file'} has no key {key!r}; {suggestion(key, dict.fromkeys(known))}")
+def suggestion(word: str, known: Collection[str]) -> str:
+    close = closest(word, known)
+    return f"did you mean {close!r}?" if close else f"choose from {', '.join(known) or 'none'}"
+
+
+def check_keys(keys: Iterable[str], known: Collection[str], where: str) -> None:
+    if unknown := [key for key in keys if key not in known]:
+        raise SettingError(f"{where} has no key {unknown[0]!r}; {suggestion(unknown[0], dict.fromkeys(known))}")

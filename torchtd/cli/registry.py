@@ -1,34 +1,47 @@
-"""The class that a name stands for. The built-in names come from the library's own exports."""
+"""The class that a name stands for, and what its fields hold. Both come from the library's exports and type hints."""
 
+import collections.abc
 import dataclasses
 import functools
 import importlib
+import inspect
+import os
 import re
 import shlex
 import sys
 import traceback
-from collections.abc import Iterable
+import typing
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
-from types import ModuleType
-from typing import Any
+from types import ModuleType, SimpleNamespace, UnionType
+from typing import Any, NamedTuple
 
 import torchtd as td
 from torchtd import envs, features, policies, rules, schedules
-from torchtd.cli.parser import suggestion
-from torchtd.config.component import given_fields
+from torchtd.cli.parser import path, suggestion
+from torchtd.config.component import given_fields, option
 from torchtd.config.sweep import Varying
 from torchtd.errors import SettingError
 
-ROLES: dict[str, tuple[ModuleType, type]] = {
-    "env": (envs, td.Environment),
-    "rule": (rules, td.Rule),
-    "policy": (policies, td.Policy),
-    "features": (features, td.Features),
-    "schedule": (schedules, Varying),
-}
-PARTS = ("env", "rule", "policy", "features")
+PARTS: dict[str, type] = {"env": td.Environment, "rule": td.Rule, "policy": td.Policy, "features": td.Features}
+ROLES = PARTS | {"schedule": Varying}
+MODULES = {"env": envs, "rule": rules, "policy": policies, "features": features, "schedule": schedules}
 BASES = ("Environment", "Rule", "Policy", "Features", "Schedule")  # how the names of base classes end
 GYM = "gym:"
+# A field has the first of these forms that fits its type.
+FORMS: dict[str, Any] = dict(
+    PARTS, dict=Mapping, bool=bool, text=str | os.PathLike, real=float, int=int, tuple=Sequence, function=Callable
+)
+# What a hint in quotes may name, although its module imports that only for type checkers
+COMMON_NAMES = vars(collections.abc) | {"Path": Path, "td": td} | {base.__name__: base for base in PARTS.values()}
+
+
+class Field(NamedTuple):
+    form: str  # one of FORMS, "word" for one of `choices`, or "any"
+    default: Any = None
+    help: str = ""
+    choices: tuple[str, ...] = ()
+    required: bool = False
 
 
 @dataclasses.dataclass
@@ -61,37 +74,24 @@ class Gym:
     """Stands for `FiniteMDP.from_gymnasium`."""
 
     gamma: float | None = td.setting(None, help="discount (default: 0.99)")
-    options: dict[str, Any] = dataclasses.field(
-        default_factory=dict, metadata={"help": "arguments of gymnasium.make, such as is_slippery=false"}
-    )
+    options: dict[str, Any] | None = option(None, "arguments of gymnasium.make, such as is_slippery=false")
 
 
 @functools.cache
 def built_in(role: str) -> dict[str, type]:
-    module, base = ROLES[role]
-    exported = {name: getattr(module, name, None) for name in vars(module).get("__all__") or dir(td)}
-    kinds = {
-        kebab(name.removesuffix("Decay")): kind
-        for name, kind in exported.items()
-        if isinstance(kind, type) and issubclass(kind, base) and not name.endswith(BASES)
-        if not any("Callable" in str(field.type) and is_required(field) for field in given_fields(kind))
-    }
-    return dict(sorted((kinds | ({"optimal": Optimal} if role == "policy" else {})).items()))
+    """Each class of this role that the library exports and that needs no function as an argument."""
+    kinds: dict[str, type] = {"optimal": Optimal} if role == "policy" else {}
+    exported = getattr(MODULES[role], "__all__", dir(td))
+    for name, kind in classes_in(MODULES[role], ROLES[role]).items():
+        if name not in exported or name.endswith(BASES):
+            continue
+        if not any(field.form == "function" and field.required for field in fields_of(kind).values()):
+            kinds[kebab(name.removesuffix("Decay"))] = kind
+    return dict(sorted(kinds.items()))
 
 
 def kebab(name: str) -> str:
     return re.sub(r"(?<=[a-z0-9])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])", "-", name).lower()
-
-
-def respelt(message: str) -> str:
-    """A message of the library, with `td.Tiles()` and the like as a flag or an experiment file names them."""
-    names = {kind.__name__: name for role in ROLES for name, kind in built_in(role).items()}
-    call = r"(?:\btd\.(?:envs\.)?|(?<=[a-z]=))([A-Z]\w+)(?:\([^()]*\))?"
-    return re.sub(call, lambda found: repr(names[found[1]]) if found[1] in names else found[0], message)
-
-
-def is_required(field: dataclasses.Field[Any]) -> bool:
-    return field.default is dataclasses.MISSING and field.default_factory is dataclasses.MISSING
 
 
 def kind_of(role: str, name: str, imports: Imports) -> type:
@@ -101,16 +101,59 @@ def kind_of(role: str, name: str, imports: Imports) -> type:
             raise SettingError(f"{name!r} would have Gymnasium import a module: pass --import, and give the id alone")
         return Gym
     if ":" in name:
-        return _users_own(role, name, imports)
+        source, _, attribute = name.rpartition(":")
+        fitting = classes_in(imports.module(source), ROLES[role])
+        if attribute not in fitting:
+            raise SettingError(f"{source} has no {role} class called {attribute!r}; {suggestion(attribute, fitting)}")
+        return fitting[attribute]
     for known, kind in built_in(role).items():
         if re.sub("[-_ ]", "", name.lower()) in (known.replace("-", ""), kind.__name__.lower()):
             return kind
     raise SettingError(f"there is no {role} {name!r}; {suggestion(name, built_in(role))}")
 
 
+@functools.cache
+def fields_of(kind: type) -> dict[str, Field]:
+    return {field.name: _described(kind, field) for field in given_fields(kind)}
+
+
+def form_of(hint: Any, default: Any) -> str:
+    if isinstance(default, tuple):
+        return "tuple"
+    members = typing.get_args(hint) if typing.get_origin(hint) in (typing.Union, UnionType) else [hint]
+    classes = [typing.get_origin(member) or member for member in members] + [type(default)]
+    for form, base in FORMS.items():
+        if any(isinstance(one, type) and issubclass(one, base) for one in classes):
+            return form
+    return "any"
+
+
+def _described(kind: type, field: dataclasses.Field[Any]) -> Field:
+    default = None if field.default is dataclasses.MISSING else field.default
+    form, choices = form_of(_hint(kind, field), default), field.metadata.get("choices", ())
+    if choices:
+        form = "word"
+    elif "limits" in field.metadata:
+        form = "real" if form == "any" else form
+    elif field.type is Any and form in ("bool", "int", "real"):
+        form = "any"  # such as a column that one number may stand for
+    required = field.default is dataclasses.MISSING and field.default_factory is dataclasses.MISSING
+    return Field(form, default, field.metadata.get("help", ""), choices, required)
+
+
+def _hint(kind: type, field: dataclasses.Field[Any]) -> Any:
+    """Each hint is resolved alone, so that one that cannot be leaves only its own field to go by its default."""
+    author = next(base for base in kind.__mro__ if field.name in inspect.get_annotations(base))
+    holder = SimpleNamespace(__annotations__={field.name: field.type})
+    try:
+        return typing.get_type_hints(holder, COMMON_NAMES | vars(sys.modules[author.__module__]))[field.name]
+    except (NameError, AttributeError, SyntaxError, TypeError):
+        return Any
+
+
 def _imported(source: str) -> ModuleType:
     """A user's module, by its name or as a .py file. The current folder is searched first."""
-    file = Path(source).expanduser() if source.endswith(".py") else None
+    file = path(source) if source.endswith(".py") else None
     folder = str((file.parent if file else Path()).resolve())
     if folder not in sys.path:
         sys.path.insert(0, folder)
@@ -125,10 +168,5 @@ def _imported(source: str) -> ModuleType:
     return module
 
 
-def _users_own(role: str, name: str, imports: Imports) -> type:
-    source, _, attribute = name.rpartition(":")
-    module, base = imports.module(source), ROLES[role][1]
-    fitting = {key: kind for key, kind in vars(module).items() if isinstance(kind, type) and issubclass(kind, base)}
-    if attribute not in fitting:
-        raise SettingError(f"{source} has no {role} class called {attribute!r}; {suggestion(attribute, fitting)}")
-    return fitting[attribute]
+def classes_in(module: ModuleType, base: type) -> dict[str, type]:
+    return {name: kind for name, kind in vars(module).items() if isinstance(kind, type) and issubclass(kind, base)}

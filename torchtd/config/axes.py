@@ -12,22 +12,9 @@ from torchtd.config.sweep import Sweep, is_number, same
 from torchtd.errors import SettingError
 
 RESERVED = {"seed", "dataset", "step", "episode", "state", "action"}
-COLUMNS = {
-    "return",
-    "length",
-    "rms",
-    "ve",
-    "pbe",
-    "steps",
-    "episodes",
-    "diverged",
-    "stuck",
-    "finished",
-    "greedy_return",
-    "estimate",
-    "low",
-    "high",
-}
+CURVES = {"return", "length", "rms", "ve", "pbe"}
+SUMMARY = {"steps", "episodes", "diverged", "stuck", "finished", "greedy_return"}
+COLUMNS = CURVES | SUMMARY | {"estimate", "low", "high"}  # of a result's tables
 
 
 class Axis(NamedTuple):
@@ -69,15 +56,16 @@ def swept_axes(settings: Component) -> list[Axis]:
             raise SettingError(
                 f"{path[-1]} is swept as {sweeps[path]!r} and as {sweep!r}, but both share one axis: use one sweep"
             )
-        splitting |= {path} if splits else set()
+        if splits:
+            splitting.add(path)
     together: dict[str, list[Axis]] = {}
     for name, (path, sweep) in zip(_names(list(sweeps)), sweeps.items(), strict=True):
         if not sweep.values:
             raise SettingError(f"{name} is an empty sweep: give it at least one value")
         together.setdefault(sweep.along or name, []).append(Axis(name, _labels(sweep), path, path in splitting))
     elsewhere = {member.name for name, members in together.items() for member in members if member.name != name}
-    for name in together.keys() & (RESERVED | COLUMNS | elsewhere):
-        raise SettingError(f"along={name!r} names something else in the result: choose another name")
+    if taken := together.keys() & (RESERVED | COLUMNS | elsewhere):
+        raise SettingError(f"along={min(taken)!r} names something else in the result: choose another name")
     return [_joined(name, members) for name, members in together.items()]
 
 
@@ -109,7 +97,8 @@ def _labels(sweep: Sweep) -> tuple[Any, ...]:
     kinds = []
     for value in values:
         kinds.append(next((kind for kind, other in enumerate(distinct) if same(value, other)), len(distinct)))
-        distinct += [value] if kinds[-1] == len(distinct) else []
+        if kinds[-1] == len(distinct):
+            distinct.append(value)
     texts = [_text(value, distinct) for value in distinct]
     texts = [f"{text} #{kind}" if texts.count(text) > 1 else text for kind, text in enumerate(texts)]
     return tuple(texts[kind] for kind in kinds)

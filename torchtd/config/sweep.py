@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 from torchtd.errors import SettingError
 
-# A number, a Sweep or a Schedule as the user passes it; a tensor with one entry an environment inside a step.
+# A number, a Sweep or a Schedule as the user passes it; a tensor with one entry per environment inside a step.
 Setting = Any
 T = TypeVar("T")
 
@@ -48,8 +48,9 @@ class Sweep:
         return hash(self.values)
 
     def subset(self, places: Sequence[int]) -> "Sweep":
-        values, labels = (listed and tuple(listed[place] for place in places) for listed in (self.values, self.labels))
-        return changed(Sweep(values or (), self.along), {"labels": labels})
+        part = Sweep([self.values[place] for place in places], self.along)
+        part.labels = self.labels and tuple(self.labels[place] for place in places)
+        return part
 
 
 def plain(value: Any) -> Any:

@@ -2,31 +2,25 @@
 
 import os
 from collections.abc import Sequence
-from pathlib import Path
 
 import torchtd as td
 from torchtd.cli.commands.run import is_experiment
 from torchtd.cli.common import is_begun
 from torchtd.cli.output import stacked
-from torchtd.cli.parser import Parser
+from torchtd.cli.parser import Parser, path
 from torchtd.errors import SettingError
 from torchtd.results.tables import write_csv
 
 
 def main(argv: Sequence[str]) -> None:
     parser = Parser("export", "Write a run or an experiment as a tidy CSV table.")
-    parser.add_argument("run", type=Path, metavar="RUN", help="its folder")
-    parser.add_argument(
-        "what",
-        nargs="?",
-        choices=("curves", "summary"),
-        default="curves",
-        help="a row for each learner and bin (the default), or for each learner",
-    )
-    parser.add_argument("--out", type=Path, metavar="FILE", help="a new file (default: RUN/curves.csv or summary.csv)")
+    parser.add_argument("run", type=path, metavar="RUN", help="its folder")
+    rows = "a row for each learner and bin (the default), or for each learner"
+    parser.add_argument("what", nargs="?", choices=("curves", "summary"), default="curves", help=rows)
+    parser.add_argument("--out", type=path, metavar="FILE", help="a new file (default: RUN/curves.csv or summary.csv)")
     arguments = parser.read(argv)
-    folder, what = arguments["run"].expanduser(), arguments["what"]
-    file = arguments.get("out", folder / f"{what}.csv").expanduser()
+    folder, what = arguments["run"], arguments["what"]
+    file = arguments.get("out", folder / f"{what}.csv")
     if os.path.lexists(file):
         raise SettingError(f"'{file}' exists, and is never written over: choose another with --out")
     if is_experiment(folder):

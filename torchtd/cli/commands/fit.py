@@ -1,5 +1,6 @@
 """torchtd fit"""
 
+import math
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -7,34 +8,32 @@ import pandas as pd
 import torch
 
 import torchtd as td
-from torchtd.cli.components import Builder
-from torchtd.cli.fields import listed
-from torchtd.cli.flags import add_fields, add_role, read_with_parts
-from torchtd.cli.options import Fitting, keywords
+from torchtd.cli.flags import add_options, read_with_parts
+from torchtd.cli.options import keywords, options_of
 from torchtd.cli.output import add_output, add_quiet, folder_for, folder_name, show
-from torchtd.cli.parser import Parser
+from torchtd.cli.parser import Parser, path
+from torchtd.cli.values import Builder, listed
 from torchtd.results.tables import write_csv
-from torchtd.run.logged import Logged
 
 DESCRIPTION = """Learn values from logged episodes.
 
 FILE is a CSV with a row for each step, and the columns episode, state, reward and optionally action.
+--update batch repeats the log until the values settle.
 Name RULE and --features before --help to see their own flags."""
+FITTING = options_of(td.fit, ("step", "episode", "batch"))
 MAX_POINTS = 10_000  # of a continuous state, in values.csv
 
 
 def main(argv: Sequence[str]) -> None:
     parser = Parser("fit", DESCRIPTION, usage="torchtd fit FILE RULE [options]")
-    parser.add_argument("file", type=Path, metavar="FILE", help="the log")
-    add_role(parser, "rule")
-    add_role(parser, "--features", " (default: table)")
+    parser.add_argument("file", type=path, metavar="FILE", help="the log")
     parser.add_argument("--state", type=listed, metavar="X,Y", help="the columns of a continuous state")
     parser.add_argument("--decimal", metavar=".|,", help="the decimal mark, where the numbers leave it in doubt")
-    add_fields(parser, Fitting)
+    add_options(parser, FITTING)
     add_output(parser, "runs/FILE-RULE")
     add_quiet(parser)
     arguments, builder = read_with_parts(parser, argv, ["rule", "features"]), Builder()
-    settings = builder.parts(arguments) | keywords(Fitting, arguments, builder)
+    settings = builder.parts(arguments) | keywords(FITTING, arguments, builder)
     folder = folder_for(arguments, Path("runs", folder_name(arguments["file"].stem, arguments["rule"]["name"])))
     episodes = td.Episodes.read_csv(arguments["file"], state=arguments.get("state"), decimal=arguments.get("decimal"))
     result = td.fit(episodes, **settings, out=folder, progress=arguments.get("progress"))
@@ -50,7 +49,7 @@ def main(argv: Sequence[str]) -> None:
 def _values(result: td.Result, episodes: td.Episodes, coordinates: list[str]) -> pd.DataFrame:
     """A row for each learner, state and action, under the log's own labels."""
     if episodes.states is None:
-        points = episodes.state[:: -(-len(episodes.state) // MAX_POINTS)]
+        points = episodes.state[:: math.ceil(len(episodes.state) / MAX_POINTS)]
         states = pd.DataFrame(points, columns=coordinates).drop_duplicates()
         obs = torch.tensor(states.to_numpy())
     else:
@@ -64,8 +63,10 @@ def _values(result: td.Result, episodes: td.Episodes, coordinates: list[str]) ->
             table = table.merge(pd.DataFrame({"action": episodes.actions}, dtype=object), how="cross")
         table.insert(table.shape[1], "value", variant.predict(obs).cpu().numpy().ravel(), allow_duplicates=True)
         if episodes.states is not None:
-            visits = Logged(episodes, variant.settings.rule, torch.float32, torch.device("cpu")).visits
+            visits = result.visits
             assert visits is not None
+            if not variant.n_actions and visits.dim() > 2:
+                visits = visits.sum(-1)
             table["visits"] = visits[variant.grid.numbers % len(visits)].numpy().ravel()
             table = table[table["visits"] > 0]  # the log says nothing of the others
         tables.append(table)

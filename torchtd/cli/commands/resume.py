@@ -7,12 +7,11 @@ from typing import Any
 import torchtd as td
 from torchtd.cli.commands import run
 from torchtd.cli.common import add_import, add_oversight, is_begun, oversight, report, resumable
-from torchtd.cli.components import Builder
-from torchtd.cli.options import Training, keywords
-from torchtd.cli.parser import Parser
-from torchtd.cli.registry import PARTS, Imports
-from torchtd.config.component import Component
-from torchtd.config.sweep import changed
+from torchtd.cli.options import TRAINING, keywords
+from torchtd.cli.parser import Parser, path
+from torchtd.cli.registry import PARTS, Imports, classes_in
+from torchtd.cli.values import Builder
+from torchtd.config.component import Component, Place, map_tree
 from torchtd.errors import SettingError
 from torchtd.results import storage
 from torchtd.results.serialize import BUILT_IN, Unloaded, is_built_in
@@ -20,18 +19,18 @@ from torchtd.results.serialize import BUILT_IN, Unloaded, is_built_in
 
 def main(argv: Sequence[str]) -> None:
     parser = Parser("resume", "Finish a run or an experiment that was stopped, or extend its budget.")
-    parser.add_argument("run", type=Path, metavar="RUN", help="its folder")
+    parser.add_argument("run", type=path, metavar="RUN", help="its folder")
     parser.add_argument("--steps", metavar="N", help="a larger total budget, in steps")
     parser.add_argument("--episodes", metavar="N", help="a larger total budget, in episodes")
     parser.add_argument("--device", help="(default: the run's own)")
     add_import(parser)
     add_oversight(parser)
     arguments = parser.read(argv)
-    folder, imports = arguments["run"].expanduser(), Imports.only(arguments.get("import", ()))
+    folder, imports = arguments["run"], Imports.only(arguments.get("import", ()))
     if run.is_experiment(folder):
         run.resume(folder, arguments, imports)
         return
-    again = keywords(Training, arguments, Builder()) | _own_parts(folder, imports)
+    again = keywords(TRAINING, arguments, Builder()) | _own_parts(folder, imports)
     with resumable(folder, arguments, imports), oversight(arguments, imports) as shared:
         report(lambda: td.resume(folder, **again, **shared), folder)
     print(f"\nwrote {folder}")
@@ -41,25 +40,21 @@ def _own_parts(folder: Path, imports: Imports) -> dict[str, Any]:
     """The parts that hold a user's classes, which a folder only describes."""
     if not is_begun(folder):
         return {}
+    classes = BUILT_IN.copy()
+    for module in reversed(imports.modules.values()):
+        classes |= classes_in(module, Component)
+
+    def revived(part: Unloaded, place: Place) -> Component:
+        if part.fields is None:
+            raise SettingError(f"the run uses your own {part.name}, so only td.resume in Python can carry it on")
+        if part.name not in classes:
+            raise SettingError(f"the run uses your own class {part.name}: pass --import with its module")
+        fields = {name: map_tree(value, Unloaded, revived) for name, value in part.fields.items()}
+        try:
+            return classes[part.name](**fields)
+        except TypeError as error:
+            raise SettingError(f"{part.name} is not as it was when the run began: {error}") from None
+
     settings = storage.describe(folder).settings
-    return {
-        role: _revived(getattr(settings, role), imports) for role in PARTS if not is_built_in(getattr(settings, role))
-    }
-
-
-def _revived(value: Any, imports: Imports) -> Any:
-    if isinstance(value, td.Sweep):
-        return changed(value, {"values": _revived(value.values, imports)})
-    if isinstance(value, tuple):
-        return tuple(_revived(part, imports) for part in value)
-    if not isinstance(value, Unloaded):
-        return value
-    if value.fields is None:
-        raise SettingError(f"the run uses your own {value.name}, so only td.resume in Python can carry it on")
-    for names in *map(vars, imports.modules.values()), BUILT_IN:
-        if isinstance(kind := names.get(value.name), type) and issubclass(kind, Component):
-            try:
-                return kind(**{name: _revived(part, imports) for name, part in value.fields.items()})
-            except TypeError as error:
-                raise SettingError(f"{value.name} is not as it was when the run began: {error}") from None
-    raise SettingError(f"the run uses your own class {value.name}: pass --import with the module that defines it")
+    parts = {role: getattr(settings, role) for role in PARTS}
+    return {role: map_tree(part, Unloaded, revived) for role, part in parts.items() if not is_built_in(part)}

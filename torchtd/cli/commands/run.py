@@ -10,8 +10,8 @@ import torchtd as td
 from torchtd.cli.common import add_import, add_oversight, is_begun, oversight, report, resumable
 from torchtd.cli.comparison import Comparison
 from torchtd.cli.experiment_file import BUDGETS, TRAIN_KEYS, Run, read_experiment
-from torchtd.cli.flags import add_fields
-from torchtd.cli.options import Training
+from torchtd.cli.flags import add_options
+from torchtd.cli.options import TRAINING
 from torchtd.cli.output import add_output, folder_for, folder_name, stacked
 from torchtd.cli.parser import Parser
 from torchtd.cli.registry import PARTS, Imports
@@ -36,7 +36,7 @@ def main(argv: Sequence[str]) -> None:
     parser = Parser("run", DESCRIPTION, usage="torchtd run FILE [options]")
     parser.add_argument("file", type=Path, metavar="FILE", help="the experiment, in TOML")
     add_import(parser)
-    add_fields(parser, Training)
+    add_options(parser, TRAINING)
     add_output(parser, "the file's out, or runs/FILE")
     add_oversight(parser)
     arguments = parser.read(argv)

@@ -1,34 +1,32 @@
 """torchtd solve"""
 
+import contextlib
 from collections.abc import Sequence
 from pathlib import Path
 
 import pandas as pd
 
 import torchtd as td
-from torchtd.cli.components import Builder
-from torchtd.cli.flags import add_role, read_with_parts
+from torchtd.cli.flags import read_with_parts
 from torchtd.cli.output import ROWS, add_output, show
 from torchtd.cli.parser import Parser
+from torchtd.cli.values import Builder
 from torchtd.config.component import require_single
 from torchtd.results.folders import claimed
 
 
 def main(argv: Sequence[str]) -> None:
     parser = Parser("solve", "Compute exact values. Name ENV before --help to see its own flags.")
-    add_role(parser, "env", ", or gym:ID")
     parser.add_argument("--gamma", type=float, metavar="X", help="discount (default: the environment's)")
     parser.add_argument("--policy", choices=("optimal", "uniform"), default="optimal", help="(default: optimal)")
     add_output(parser, "write nothing")
     arguments = read_with_parts(parser, argv, ["env"])
-    env = Builder().part("env", arguments["env"], "env")
+    env = Builder().parts({"env": arguments["env"]})["env"]
     require_single(env, "torchtd solve")
-    if "out" not in arguments:
-        _solve(env, arguments["policy"], arguments.get("gamma", env.gamma), None)
-        return
-    with claimed(arguments["out"]) as folder:
+    with claimed(arguments["out"]) if "out" in arguments else contextlib.nullcontext() as folder:
         _solve(env, arguments["policy"], arguments.get("gamma", env.gamma), folder)
-    print(f"\nwrote {folder}")
+    if folder:
+        print(f"\nwrote {folder}")
 
 
 def _solve(env: td.Environment, policy: str, gamma: float, folder: Path | None) -> None:

@@ -5,12 +5,12 @@ from pathlib import Path
 
 import torchtd as td
 from torchtd.cli.common import add_oversight, oversight, report, resumable
-from torchtd.cli.components import Builder
-from torchtd.cli.flags import add_fields, add_role, read_with_parts
-from torchtd.cli.options import Training, keywords
+from torchtd.cli.flags import add_options, read_with_parts
+from torchtd.cli.options import TRAINING, keywords
 from torchtd.cli.output import add_output, folder_for, folder_name
 from torchtd.cli.parser import Parser
 from torchtd.cli.registry import PARTS, built_in
+from torchtd.cli.values import Builder
 
 DESCRIPTION = """Train one learner for each combination of settings and seeds.
 
@@ -22,15 +22,11 @@ Name ENV, RULE, --policy and --features before --help to see their own flags."""
 def main(argv: Sequence[str]) -> None:
     description = DESCRIPTION.format(schedules=", ".join(name for name in built_in("schedule") if name != "linear"))
     parser = Parser("train", description, usage="torchtd train ENV RULE (--steps N | --episodes N) [options]")
-    add_role(parser, "env", ", or gym:ID")
-    add_role(parser, "rule")
-    add_role(parser, "--policy", " (default for control: epsilon-greedy)")
-    add_role(parser, "--features", " (default: table)")
-    add_fields(parser, Training)
+    add_options(parser, TRAINING)
     add_output(parser, "runs/ENV-RULE")
     add_oversight(parser)
-    arguments, builder = read_with_parts(parser, argv, PARTS), Builder()
-    settings = builder.parts(arguments) | keywords(Training, arguments, builder)
+    arguments, builder = read_with_parts(parser, argv, list(PARTS)), Builder()
+    settings = builder.parts(arguments) | keywords(TRAINING, arguments, builder)
     folder = folder_for(arguments, Path("runs", folder_name(arguments["env"]["name"], arguments["rule"]["name"])))
     arguments = {name: arguments[name] for name in arguments.keys() - settings.keys()}  # the folder keeps the rest
     with resumable(folder, arguments, builder.imports), oversight(arguments, builder.imports) as shared:
