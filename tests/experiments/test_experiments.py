@@ -10,7 +10,7 @@ import pytest
 import torchtd as td
 from torchtd import experiments
 from torchtd.cli import main
-from torchtd.experiments import EXPERIMENTS, chapter_6, find, gallery, mountain_car, reproduce
+from torchtd.experiments import EXPERIMENTS, chapter_6, chapter_7, chapter_12, find, gallery, mountain_car, reproduce
 from torchtd.experiments.book import minima
 
 
@@ -20,9 +20,8 @@ def assert_agrees(table, reading):
     assert ((table["torchtd"] - table["published"]).abs() <= 2.5 * noise).all(), table.to_string()
 
 
-@pytest.mark.parametrize("name", EXPERIMENTS)
-def test_every_name_has_its_function(name):
-    assert callable(find(name))
+def test_every_name_has_a_function_of_its_own():
+    assert len({find(name) for name in EXPERIMENTS}) == len(EXPERIMENTS)
 
 
 def test_listing_names_them_all_without_torch():
@@ -42,6 +41,33 @@ def test_a_whole_figure_agrees_with_the_book(name, reading, tmp_path):
     assert len(list(tmp_path.glob("*.png"))) == len(list(tmp_path.glob("*-lines.csv"))) > 0
     if "best alpha" in table:
         assert table["best alpha"].tolist() == pytest.approx(table["published alpha"].tolist(), abs=0.025)
+
+
+@pytest.mark.parametrize("name", ["figure-7.2", "figure-12.3", "figure-12.8"])
+def test_the_19_state_walk_with_fewer_runs(name, tmp_path, at_most, monkeypatch):
+    at_most(seeds=16)
+    for chapter in chapter_7, chapter_12:
+        monkeypatch.setattr(chapter, "ALPHAS", td.Sweep(chapter.ALPHAS.values[::3]))
+    table = reproduce(name, tmp_path)["minima"]
+    assert_agrees(table, 0.003)
+    assert table["best alpha"].tolist() == pytest.approx(table["published alpha"].tolist(), abs=0.05)
+
+
+@pytest.mark.parametrize("name", ["figure-10.4", "figure-12.10"])
+def test_the_mountain_car_with_fewer_runs(name, tmp_path, at_most):
+    at_most(seeds=3)
+    table = reproduce(name, tmp_path)["minima"]
+    assert table["torchtd"].tolist() == pytest.approx(table["published"].tolist(), rel=0.12)
+    assert table["torchtd"][0] == pytest.approx(229, rel=0.04)  # one-step Sarsa, whose runs vary least
+
+
+def test_the_traces_of_figure_12_11_come_in_the_books_order(tmp_path, at_most, monkeypatch):
+    at_most(seeds=3)
+    monkeypatch.setattr("torchtd.step.budget.STUCK_AFTER", 5000)  # some step sizes diverge
+    tables = reproduce("figure-12.11", tmp_path)
+    returns = pd.DataFrame({trace: table["torchtd"][:2] for trace, table in tables.items()})
+    published = pd.DataFrame({trace: table["published"][:2] for trace, table in tables.items()})
+    pd.testing.assert_frame_equal(returns.rank(axis=1), published.rank(axis=1))
 
 
 def test_the_windy_gridworld(tmp_path):

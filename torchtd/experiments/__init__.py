@@ -1,7 +1,8 @@
 """Published experiments, each a short use of the public interface."""
 
-import importlib
 import os
+import pkgutil
+import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeAlias
@@ -41,16 +42,17 @@ EXPERIMENTS = {
     "figure-12.10": "Sarsa(λ) with replacing traces on the mountain car",
     "figure-12.11": "Sarsa(λ) with four kinds of trace on the mountain car",
 }
+MODULES = {"random-walk": "sutton_1988", "batch-ab": "batch_ab", "racetrack": "racetrack"}  # of those without a number
 
 
 def find(name: str) -> Callable[[Path, bool | None], Tables]:
-    """The experiment's function: `chapter_6.figure_6_2` for "figure-6.2", and `batch_ab.run` for "batch-ab"."""
+    """The experiment's function: `chapter_6.figure_6_2` for "figure-6.2", or else the `run` of its own module."""
     if name not in EXPERIMENTS:
         raise SettingError(f"there is no experiment {name!r}; choose from {', '.join(EXPERIMENTS)}")
-    words = name.replace(".", "-").split("-")
-    module, function = (f"chapter_{words[1]}", "_".join(words)) if "." in name else ("_".join(words), "run")
-    module = "sutton_1988" if name == "random-walk" else module
-    return getattr(importlib.import_module(f"{__name__}.{module}"), function)
+    if name in MODULES:
+        return pkgutil.resolve_name(f"{__name__}.{MODULES[name]}:run")
+    kind, chapter, number = re.split(r"[-.]", name)
+    return pkgutil.resolve_name(f"{__name__}.chapter_{chapter}:{kind}_{chapter}_{number}")
 
 
 def reproduce(name: str, out: str | os.PathLike[str], progress: bool | None = None) -> Tables:

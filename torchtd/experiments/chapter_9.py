@@ -51,8 +51,9 @@ def figure_9_2(folder: Path, progress: bool | None) -> dict[str, pd.DataFrame]:
         left.set_title("Figure 9.2: semi-gradient TD(0) with ten groups")
         groups = _staircase(left, td.TD(2e-4), 0, 0.70, progress)
         td.plot.error(scores, "alpha", ylim=(0.25, 0.55), ax=right).set_title("n-step TD with twenty groups")
-    best = scores.sel(alpha=scores.mean("seed").idxmin("alpha"))
-    found = {"rms": best.mean("seed"), "standard error": best.std("seed", ddof=1) / 10, "best alpha": best.alpha}
+    best = td.analysis.sensitivity(scores, "n")
+    error = best.std("seed", ddof=1) / best.sizes["seed"] ** 0.5
+    found = {"rms": best.mean("seed"), "standard error": error, "best alpha": best.alpha}
     least = pd.DataFrame(found, pd.Index(best.n, name="n"))
     least[["published rms", "published alpha"]] = pd.DataFrame(PUBLISHED_9_2).T
     return {"groups": groups, "n-step": least.reset_index()}
