@@ -1,8 +1,11 @@
 """Engines run a batch's step until none of its learners is running. They know no rule and no environment."""
 
+import contextlib
+from collections.abc import Callable, Iterator
+
 import torch
 
-from torchtd.engines.base import Engine, Miniature
+from torchtd.engines.base import Engine, Miniature, Steppable
 from torchtd.engines.tensor import TensorEngine
 from torchtd.errors import CannotFuse, warn
 from torchtd.ops import devices
@@ -14,16 +17,35 @@ ENGINES = ("auto", "fused", "tensor")
 
 def make_engine(name: str, miniature: Miniature, learners: int, envs: int, device: torch.device) -> Engine:
     """The engine for a batch of this size, whose form `miniature` shows."""
-    if name == "tensor" or (name == "auto" and device.type not in ("cpu", "cuda")):
+    if name == "tensor":
         return TensorEngine()
-    try:
-        return _fused(miniature, learners, envs, device)
-    except CannotFuse as error:
-        if name == "fused":
-            raise CannotFuse(f"engine='fused' cannot run this step: {error}") from error
-        if not miniature(2, 1).state.may_not_fuse:
+    return _FusedIfPossible(lambda: _fused(miniature, learners, envs, device), required=name == "fused")
+
+
+class _FusedIfPossible:
+    """A step may cease to be fusable between two runs, after a callback has changed it."""
+
+    def __init__(self, make_fused: Callable[[], Engine], required: bool) -> None:
+        self._required = required
+        with self._falling_back():
+            self._engine = make_fused()
+        self.name = self._engine.name
+
+    def run(self, batch: Steppable, report: Callable[[], None]) -> None:
+        with self._falling_back():
+            return self._engine.run(batch, report)
+        self.name = self._engine.name
+        self._engine.run(batch, report)
+
+    @contextlib.contextmanager
+    def _falling_back(self) -> Iterator[None]:
+        try:
+            yield
+        except CannotFuse as error:
+            if self._required:
+                raise CannotFuse(f"engine='fused' cannot run this step: {error}") from error
             warn(f"using the slower tensor engine: {error}")
-        return TensorEngine()
+            self._engine = TensorEngine()
 
 
 def _fused(miniature: Miniature, learners: int, envs: int, device: torch.device) -> Engine:
@@ -33,7 +55,7 @@ def _fused(miniature: Miniature, learners: int, envs: int, device: torch.device)
 
         return CudaEngine(miniature, envs)
     if device.type != "cpu":
-        raise CannotFuse(f"it runs on 'cpu' and 'cuda', and not on '{device}'")
+        raise CannotFuse(f"the fused engine runs on 'cpu' and 'cuda', and not on '{device}'")
     from torchtd.engines.fused.cpu import CpuEngine
 
     return CpuEngine(miniature, learners, envs)

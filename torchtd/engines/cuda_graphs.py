@@ -1,23 +1,24 @@
 """The two things that the engines need from torch's CUDA graphs."""
 
 import contextlib
-import gc
 import warnings
 from collections.abc import Callable, Iterator
 
 import torch
 
+from torchtd.engines.purity import without_collection
+
 
 def capture(work: Callable[[], None], device: torch.device) -> Callable[[], None]:
     """Record the kernels that `work` launches, and run none. The result queues them all on the current stream."""
     graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream(device)
-    with contextlib.ExitStack() as stack:
-        if gc.isenabled():  # collecting an older graph would spoil the capture
-            gc.disable()
-            stack.callback(gc.enable)
-        stack.enter_context(torch.cuda.stream(stream))  # `torch.cuda.graph` does not restore it after a failure
-        with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
-            work()
+    # Collecting an older graph would spoil the capture, and `torch.cuda.graph` restores no stream after a failure.
+    with (
+        without_collection(),
+        torch.cuda.stream(stream),
+        torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"),
+    ):
+        work()
     return graph.replay
 
 

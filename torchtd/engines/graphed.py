@@ -1,6 +1,5 @@
 """Many steps of tensor code as one CUDA graph, for steps that allow it."""
 
-import contextlib
 from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -12,24 +11,29 @@ from torch.utils._pytree import tree_leaves
 
 from torchtd.engines import cuda_graphs
 from torchtd.engines.base import Steppable
-from torchtd.engines.purity import BUILDERS, OperatorMode, python_state, python_unchanged
-from torchtd.errors import CannotFuse, OutOfRange
+from torchtd.engines.purity import BUILDERS, WATCHED_STEPS, Impure, OperatorMode, Watch
+from torchtd.engines.snapshot import Snapshot
+from torchtd.errors import OutOfRange
 from torchtd.ops import primitives
 from torchtd.ops.primitives import EntryUpdate, Lists, Round, reserve
 
-MOST_STEPS, OPERATORS_A_GRAPH = 32, 16_000
+MOST_STEPS, OPERATORS_PER_GRAPH = 32, 16_000
 MOST_ROUNDS = 64  # of a `repeat`. A graph takes every round that there could be
 
 
 class GraphedSteps:
-    """Takes one batch's steps. The first three are real, and show whether a graph could stand for the rest."""
+    """Takes one batch's steps. The first few are real, and show whether a graph could stand for the rest."""
 
-    def __init__(self) -> None:
-        self._twin, self._uploads = _NoWaiting(), _Uploads()
+    def __init__(self, batch: Steppable) -> None:
+        self._twin, self._uploads, self._watch = _NoWaiting(), _Uploads(), Watch(batch)
         self._watched: list[list[str]] = []
         self._eager = False
         self._replay: Callable[[], None] | None = None
         self._captured_for: list[tuple[int, torch.Size]] = []
+
+    def outdated(self) -> bool:
+        """Whether a callback has changed something that was watched, and that a graph would freeze."""
+        return not self._eager and self._watch.outdated()
 
     def advance(self, batch: Steppable) -> None:
         """Take at least one step."""
@@ -39,8 +43,8 @@ class GraphedSteps:
         if self._twin.counting:
             self._step(batch)
             self._twin.counting, self._eager = False, self._twin.unbounded
-        elif len(self._watched) < 2:
-            self._watch(batch)
+        elif len(self._watched) < 2 or not self._watch.settled:
+            self._watched_step(batch)
         else:
             self._many_steps(batch)
         self._twin.raise_faults()
@@ -55,17 +59,21 @@ class GraphedSteps:
             batch.state.awake = batch.state.active = None
             primitives.twin.reset(token)
 
-    def _watch(self, batch: Steppable) -> None:
-        self._twin.reserve(2 - len(self._watched))  # growing between the two steps would set them apart
-        self._eager = True
-        with contextlib.suppress(CannotFuse):
-            with python_unchanged(batch), cuda_graphs.noting_waits() as waits, _Calls(batch.running.device) as calls:
+    def _watched_step(self, batch: Steppable) -> None:
+        self._twin.reserve(WATCHED_STEPS - len(self._watched))  # growing between these steps would set them apart
+        try:
+            with self._watch.step(batch), cuda_graphs.noting_waits() as waits, _Calls(batch.running.device) as calls:
                 self._step(batch)
-            self._watched.append(calls.made)
-            self._eager = bool(waits) or calls.made != self._watched[0]
+        except Impure:
+            self._eager = True
+            return
+        self._watched.append(calls.made)
+        self._eager = bool(waits) or calls.made != self._watched[0]
+        if self._eager:
+            self._watch = Watch(None)  # an unsettled one holds the batch
 
     def _many_steps(self, batch: Steppable) -> None:
-        steps = max(1, min(MOST_STEPS, OPERATORS_A_GRAPH // len(self._watched[0])))
+        steps = max(1, min(MOST_STEPS, OPERATORS_PER_GRAPH // len(self._watched[0])))
         self._twin.reserve(steps)
         tensors = [(slot.tensor.data_ptr(), slot.tensor.shape) for slot in batch.state.slots]
         if tensors != self._captured_for:
@@ -81,11 +89,11 @@ class GraphedSteps:
             for _ in range(steps):
                 self._step(batch)
 
-        before = python_state(batch)
+        before = Snapshot(batch)
         try:
             self._replay = cuda_graphs.capture(work, batch.state.device)
         except RuntimeError:
-            if python_state(batch) != before:  # the step broke off with something half done, so it cannot go on
+            if before.first_change():  # the step broke off with something half done, so it cannot go on
                 raise
             self._eager = True
 

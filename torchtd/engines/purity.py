@@ -1,10 +1,14 @@
-"""Looks on while a step runs. A kernel or a graph would freeze whatever the step does in Python."""
+"""Whether a step is a pure function of its tensors. A kernel or a graph freezes whatever it computes in Python.
+
+Such a step reads no tensor in Python, so only Python's state and the world outside the process can alter its course.
+If one step leaves that state as it found it, and asks the outside nothing, then every later step does just the same.
+"""
 
 import contextlib
-import random
+import functools
+import gc
 import sys
-import threading
-from collections import deque
+import types
 from collections.abc import Iterator
 from typing import Any
 
@@ -14,11 +18,23 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from torchtd.config.component import Component
+from torchtd.engines.snapshot import NOT_ENTERED, Code, Snapshot, version
 from torchtd.errors import CannotFuse
+from torchtd.ops.devices import is_built_in
+from torchtd.ops.state import State
 
 BUILDERS = frozenset({torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor})
-SHARED_GENERATOR = random.random.__self__  # type: ignore[attr-defined]
-WATCHED = 1_000  # elements of a container or an array
+WATCHED_STEPS = 3  # at most. One may fill caches, the next shows which code runs from then on, and the last is judged
+
+TRUSTED = frozenset({"torchtd", "torch"})  # torch's random operators are refused as they are recorded
+LIBRARIES = sys.stdlib_module_names | {"numpy", "scipy", "pandas"}  # any other compiled code may hide its state
+# The standard library's ways out of the process
+OUTSIDE_MODULES = frozenset(
+    {"time", "posix", "nt", "io", "_io", "mmap", "resource", "gc", "select", "_socket", "_ssl", "_sqlite3", "_ctypes"}
+    | {"_random", "_uuid", "_queue", "_multiprocessing", "_posixsubprocess"}
+)
+OUTSIDE_FUNCTIONS = frozenset({"now", "utcnow", "today", "input", "start_new_thread"})
+COMPILED_METHODS = (types.MethodDescriptorType, types.ClassMethodDescriptorType, types.WrapperDescriptorType)
 
 
 class OperatorMode(TorchDispatchMode):
@@ -27,54 +43,159 @@ class OperatorMode(TorchDispatchMode):
         return False  # skipping it means importing it, which takes a second
 
 
-def python_state(batch: object) -> list[Any]:
-    """Comparable values for all that the batch keeps in Python."""
-    return list(_contents(batch, True, set()))
+class Impure(CannotFuse):
+    def __init__(self, fault: str) -> None:
+        super().__init__(f"the step {fault}: take all randomness from `noise`, and keep all that changes in tensors")
+        self.fault = fault
+
+
+class Watch:
+    """Looks on while `subject` takes steps, until they are `settled`: known to be pure. Built-in parts are already.
+
+    Once settled it holds only the subject's components, and so keeps no large batch in memory.
+    """
+
+    def __init__(self, subject: object) -> None:
+        tensors = _tensors_if_built_in(subject)
+        self.built_in = self.settled = tensors is not None
+        self._versions = [(tensor, version(tensor)) for tensor in tensors or ()]
+        self._snapshot: Snapshot | None = None
+        self._ran: dict[int, Code] = {}
+        self._steps = 0
+
+    @contextlib.contextmanager
+    def step(self, subject: object) -> Iterator[None]:
+        """Watch one step. Raises Impure after the last that could have settled the matter."""
+        if self.settled:
+            yield
+            return
+        calls = _Calls()
+        with without_collection(), _profiling(calls.note):
+            yield
+        self._steps += 1
+        fault, earlier, self._snapshot = self._fault(calls), self._snapshot, None
+        if earlier and not fault:
+            self.settled, self._snapshot = True, Snapshot(earlier.components, calls.ran.values())
+        elif self._steps >= WATCHED_STEPS:
+            raise Impure(fault)
+        elif not calls.outside:  # or it may have run an import, whose code reaches everything
+            self._snapshot, self._ran = Snapshot(subject, calls.ran.values()), calls.ran
+
+    def outdated(self) -> bool:
+        """Whether anything that the step depends on has changed since it settled, as a callback may change it."""
+        if self._snapshot:
+            return self._snapshot.first_change() is not None
+        return any(version(tensor) != before for tensor, before in self._versions)
+
+    def _fault(self, calls: "_Calls") -> str:
+        """Why the step that made these calls may not be pure. It is empty if it is."""
+        if calls.outside:
+            return f"calls {calls.outside}, whose answer may change"
+        if self._snapshot and (name := self._snapshot.first_change()):
+            return f"changes Python state, in `{name}`"
+        if not self._snapshot or calls.ran.keys() != self._ran.keys():
+            return "runs different Python code each time"
+        for item, name, holder in self._snapshot.callables:
+            # The profiler shows only built-in functions, and only where Python code calls them.
+            shown = isinstance(item, types.BuiltinFunctionType) and self._snapshot.is_namespace(holder)
+            if not shown and (outside := _outside(item)):
+                return f"can call {outside} through `{name}`, and its answer may change"
+        return ""
+
+
+class _Calls:
+    """The user's code that runs in this thread, with the libraries' code that it calls."""
+
+    def __init__(self) -> None:
+        self.ran: dict[int, Code] = {}
+        self.outside: str | None = None
+
+    def note(self, frame: types.FrameType, event: str, called: Any) -> None:
+        if event == "call":
+            package = _package(frame.f_globals.get("__name__"))
+            if package not in TRUSTED and (package not in LIBRARIES or self._has(frame.f_back)):
+                self.ran[id(frame.f_code)] = Code(frame.f_code, frame.f_globals)
+        elif event == "c_call" and id(frame.f_code) in self.ran:
+            self.outside = self.outside or _outside(called)
+
+    def _has(self, frame: types.FrameType | None) -> bool:
+        return frame is not None and id(frame.f_code) in self.ran
+
+
+@functools.cache
+def _package(module: str | None) -> str:
+    return str(module).partition(".")[0]
+
+
+def _outside(function: Any) -> str | None:
+    """The name of a compiled function whose answer may depend on something that no snapshot holds."""
+    if isinstance(function, types.BuiltinFunctionType):
+        name, owner = function.__name__, function.__self__
+        module = function.__module__ or _compiled_in(owner if isinstance(owner, type) else type(owner), name)
+    else:
+        name, module = type(function).__name__, _compiled_in(type(function), "__call__")
+        if "cython_function" in name:
+            name, module = function.__name__, function.__module__
+    package = _package(module or "builtins")
+    if package in TRUSTED or name == "fspath":
+        return None
+    if package in OUTSIDE_MODULES or name in OUTSIDE_FUNCTIONS or package not in LIBRARIES:
+        return f"{'os' if package in ('posix', 'nt') else package.lstrip('_')}.{name}"
+    return None
+
+
+def _compiled_in(kind: type, method: str) -> str | None:
+    return next(
+        (base.__module__ for base in kind.__mro__ if isinstance(vars(base).get(method), COMPILED_METHODS)), None
+    )
 
 
 @contextlib.contextmanager
-def python_unchanged(batch: object) -> Iterator[None]:
-    """Refuse a step that draws from Python's or NumPy's generator, or changes an attribute of a component."""
-
-    # Other threads, such as dask's, draw from Python's generator too. Beside them, this thread's calls are watched.
-    watching, calls = threading.active_count() > 1 and sys.getprofile() is None, [0]
-
-    def watch(frame: object, event: str, called: object) -> None:
-        calls[0] += event == "c_call" and getattr(called, "__self__", None) is SHARED_GENERATOR
-
-    def generators() -> Any:
-        return calls[0] if watching else random.getstate(), list(_contents(np.random.get_state(), True, set()))
-
-    drawn, held = generators(), list(_contents(batch, False, set()))
-    if watching:
-        sys.setprofile(watch)
+def _profiling(profiler: Any) -> Iterator[None]:
+    earlier: Any = sys.getprofile()
+    sys.setprofile(profiler)
     try:
         yield
     finally:
-        if watching:
-            sys.setprofile(None)
-    if generators() != drawn:
-        raise CannotFuse("the step draws from Python's or NumPy's generator: use the noise that it is given")
-    if list(_contents(batch, False, set())) != held:
-        raise CannotFuse("the step changes Python state in its env, rule or policy")
+        if hasattr(earlier, "enable"):  # cProfile's object cannot be called
+            earlier.enable()
+        else:
+            sys.setprofile(earlier)
 
 
-def _contents(item: Any, watched: bool, seen: set[int]) -> Iterator[Any]:
-    """Comparable values for all that lies inside the components that `item` holds."""
-    if isinstance(item, Tensor):
-        yield from [id(item)] * watched
-    elif isinstance(item, int | float | str | np.generic | None):
-        yield from [repr(item)] * watched
-    elif isinstance(item, np.ndarray):
-        yield from [item.flat[:WATCHED].tobytes()] * watched
-    elif isinstance(item, np.random.Generator):
-        yield repr(item.bit_generator.state)
-    elif isinstance(item, np.random.RandomState | random.Random):
-        yield from _contents(item.getstate() if isinstance(item, random.Random) else item.get_state(), watched, seen)
-    elif isinstance(item, tuple) or id(item) not in seen:
+@contextlib.contextmanager
+def without_collection() -> Iterator[None]:
+    """Keep the finalizers of unrelated garbage from running in the midst of a step."""
+    with contextlib.ExitStack() as stack:
+        if gc.isenabled():
+            gc.disable()
+            stack.callback(gc.enable)
+        yield
+
+
+def _tensors_if_built_in(subject: object) -> list[Tensor] | None:
+    """The tensors of the components that `subject` holds, or None if it holds any code but torchtd's."""
+    tensors, waiting, seen = [], [subject], set()
+    while waiting:
+        item = waiting.pop()
+        if isinstance(item, (Tensor, np.ndarray, *NOT_ENTERED)) or id(item) in seen:
+            continue
         seen.add(id(item))
-        watched = watched or isinstance(item, Component)
-        parts = item if isinstance(item, list | tuple | set | deque | dict) else getattr(item, "__dict__", ())
-        yield from [len(parts)] * watched
-        for part, _ in zip(parts.values() if isinstance(parts, dict) else parts, range(WATCHED), strict=False):
-            yield from _contents(part, watched, seen)
+        kind = type(item)
+        if kind is types.FunctionType and is_built_in(item.__globals__.get("__name__", "")):
+            waiting += item.__closure__ or ()
+        elif kind in (list, tuple, dict, property, types.CellType, types.MethodType):
+            waiting += gc.get_referents(item)
+        elif kind in (staticmethod, classmethod, functools.cached_property):
+            waiting.append(item.func if kind is functools.cached_property else item.__func__)
+        elif not is_built_in((item if isinstance(item, type) else kind).__module__):
+            return None
+        elif isinstance(item, type):  # a method may have been patched
+            waiting += [value for name, value in vars(item).items() if not name.startswith("__")]
+            waiting += [base for base in item.__bases__ if issubclass(base, Component)]
+        elif isinstance(item, Component):
+            tensors += [part for part in vars(item).values() if isinstance(part, Tensor)]
+            waiting += [*vars(item).values(), kind]
+        elif kind is not State:
+            waiting += item if isinstance(item, tuple) else vars(item).values()
+    return tensors

@@ -16,7 +16,10 @@ class TensorEngine:
         self._graphs: WeakKeyDictionary[State, GraphedSteps] = WeakKeyDictionary()  # a run may pause at every bin
 
     def run(self, batch: Steppable, report: Callable[[], None]) -> None:
-        graphed = self._graphs.setdefault(batch.state, GraphedSteps()) if devices.is_cuda(batch.state.device) else None
+        batch.state.refresh()
+        graphed = self._graphs.get(batch.state)
+        if devices.is_cuda(batch.state.device) and (graphed is None or graphed.outdated()):
+            graphed = self._graphs[batch.state] = GraphedSteps(batch)
         report = now_and_then(report)
         while batch.running.any():
             if graphed:

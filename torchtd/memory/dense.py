@@ -17,7 +17,6 @@ class DenseWeights(Weights):
     def __init__(self, layout: Layout) -> None:
         super().__init__(layout)
         state = self.state
-        state.may_not_fuse |= not self.features.linear
         self.every = torch.arange(self.size, device=state.device).expand(state.lanes, self.size)
         self._pending = self.like_gradient() if self.update == "episode" else None
         if state.shared:

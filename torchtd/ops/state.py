@@ -43,7 +43,6 @@ class State:
         self.slots: list[Slot] = []
         self.awake: Tensor | None = None  # set by an engine that may take steps when no learner is running
         self._active: Tensor | None = None
-        self.may_not_fuse = False  # the step is expected to need the tensor engine, so that is no cause for a warning
         self._settings: list[tuple[str, Tensor, int]] = []
         self._converted: list[tuple[Tensor, Tensor]] = []
         self._free: int | None = None

@@ -1,5 +1,6 @@
-"""What the fused engine does on any device: trace the step, and find or build a kernel that can be trusted."""
+"""What the fused engine does on any device: lower the step, and find or build a kernel that can be trusted."""
 
+import contextlib
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -12,8 +13,9 @@ from torchtd.engines.fused.lower.aten import lowering_for
 from torchtd.engines.fused.lower.step import lower_step
 from torchtd.engines.fused.recent import Recent
 from torchtd.engines.fused.record.recorder import record
-from torchtd.engines.fused.record.tape import LANES
-from torchtd.engines.purity import python_unchanged
+from torchtd.engines.fused.record.tape import LANES, Tape
+from torchtd.engines.fused.sharing import SharedWrites
+from torchtd.engines.purity import Impure, Watch
 from torchtd.errors import CannotFuse, OutOfRange
 from torchtd.ops.primitives import reserve
 
@@ -27,15 +29,28 @@ class FusedEngine:
     name = "fused"
 
     def __init__(self, miniature: Miniature) -> None:
-        example = miniature(LANES, 1)
-        if example.state.may_not_fuse and example.state.shared:  # a trace has one env, and would miss the sum
-            raise CannotFuse("a network sums its gradient over the envs that share it")
-        self._miniature, self.device = miniature, example.running.device
-        with python_unchanged(example):
-            tape = record(example, lowering_for)
-        self.program, self.constants, self.running = lower_step(example, tape)
+        # One example serves throughout. Like the batch, it keeps the attributes that the components had at the start.
+        self._miniature, self._example = miniature, miniature(LANES, 1)
+        self.device = self._example.running.device
         self.chunk_time = REPORT_EVERY  # how long a kernel runs before it returns
-        self._room = self.program.appends()
+        self._lower()
+        self.load_kernel()
+
+    def load_kernel(self) -> None:
+        """Get the device's kernel for the present `program`."""
+        raise NotImplementedError
+
+    def run_kernel(self, batch: Steppable, report: Callable[[], None]) -> None:
+        raise NotImplementedError
+
+    def run(self, batch: Steppable, report: Callable[[], None]) -> None:
+        batch.state.refresh()
+        self._example.state.refresh()
+        if self._watch.outdated():
+            self._lower()
+            self.load_kernel()
+        self.run_kernel(batch, report)
+        batch.finish()
 
     def kernel(self, target: Any, build: Callable[[], Kernel], step: Callable[[Kernel, Steppable], None]) -> Kernel:
         """The kernel of this program for `target`. A new one is checked, with `step` taking a single step."""
@@ -59,6 +74,33 @@ class FusedEngine:
     def raise_fault(self, fault: int) -> None:
         if fault:
             raise OutOfRange(self.program.messages[fault - 1])
+
+    def _lower(self) -> None:
+        """Lower the step to a program. One with a user's code in it is recorded until it is known to be pure."""
+        example, watch = self._example, Watch(self._example)
+        writes = SharedWrites(example.state) if example.state.shared and not watch.built_in else None
+        first = tape = self._record(watch, writes)
+        lowered = lower_step(example, first)
+        if writes:
+            writes.check()
+        while not watch.settled:
+            tape = self._record(watch)
+        if tape is not first:
+            if not tape.repeats(first):
+                raise Impure("does something else the second time that it runs")
+            lowered = lower_step(example, tape)  # its constants are those that a cache now holds
+        self.program, self.constants, self.running = lowered
+        self._watch, self._room = watch, self.program.appends()
+
+    def _record(self, watch: Watch, writes: SharedWrites | None = None) -> Tape:
+        """Record a step, and put the example's lanes back at their start."""
+        lanes = [slot.tensor.data for slot in self._example.state.slots if not slot.per_learner]
+        before = [tensor.clone() for tensor in lanes]
+        with watch.step(self._example), writes or contextlib.nullcontext():
+            tape = record(self._example, lowering_for)
+        for tensor, saved in zip(lanes, before, strict=True):
+            tensor.copy_(saved)
+        return tape
 
     def _check(self, step: Callable[[Steppable], None]) -> None:
         """Trust a new kernel only if its first steps agree with the tensor code's, each from the same state."""

@@ -28,18 +28,19 @@ def block_width(program: Program, learners: int, envs: int, threads: int) -> int
 
 class CpuEngine(FusedEngine):
     def __init__(self, miniature: Miniature, learners: int, envs: int) -> None:
+        self._learners, self._envs, self._threads = learners, envs, torch.get_num_threads()
         super().__init__(miniature)
-        self._threads = torch.get_num_threads()
-        self._width = block_width(self.program, learners, envs, self._threads)
+
+    def load_kernel(self) -> None:
+        self._width, shared = block_width(self.program, self._learners, self._envs, self._threads), self._envs > 1
         self._kernel: CpuKernel = self.kernel(
-            (self._width, envs > 1),
-            lambda: CpuKernel(self.program, self.running, self._width, shared=envs > 1),
+            (self._width, shared),
+            lambda: CpuKernel(self.program, self.running, self._width, shared),
             lambda kernel, batch: self._advance(kernel, batch, lambda: None, limit=1),
         )
 
-    def run(self, batch: Steppable, report: Callable[[], None]) -> None:
+    def run_kernel(self, batch: Steppable, report: Callable[[], None]) -> None:
         self._advance(self._kernel, batch, report, NO_LIMIT)
-        batch.finish()
 
     def _advance(self, kernel: CpuKernel, batch: Steppable, report: Callable[[], None], limit: int) -> None:
         state = batch.state

@@ -19,7 +19,7 @@ from torchtd.ops.state import State
 
 # Up to this many envs take turns in their learner's thread. The number of learners must not decide, because the two
 # kinds of kernel round their sums differently.
-ENVS_A_THREAD = 32
+ENVS_PER_THREAD = 32
 FIRST_CHUNK, LONGEST_CHUNK, GROWTH = 32, 2**20, 8  # steps between waits for the device
 
 Arrays = list[tuple[int, int]]
@@ -27,32 +27,34 @@ Arrays = list[tuple[int, int]]
 
 class CudaEngine(FusedEngine):
     def __init__(self, miniature: Miniature, envs: int) -> None:
+        self._envs = envs
         super().__init__(miniature)
+
+    def load_kernel(self) -> None:
         self.constants = [constant.to(self.device) for constant in self.constants]
-        by_lane = envs > ENVS_A_THREAD
+        by_lane, shared = self._envs > ENVS_PER_THREAD, self._envs > 1
         self._launcher = _ByLane if by_lane else _ByLearner
         self._launchers: WeakKeyDictionary[State, _Launcher] = WeakKeyDictionary()  # a run may pause at every bin
 
         def build() -> CudaKernel:
             program = self.program, self.running
-            return CudaKernel(emit.by_lane(*program) if by_lane else emit.by_learner(*program, envs > 1), self.device)
+            return CudaKernel(emit.by_lane(*program) if by_lane else emit.by_learner(*program, shared), self.device)
 
         def one_step(kernel: CudaKernel, batch: Steppable) -> None:
             self.raise_fault(self._launcher(kernel, batch.state, steps=1).advance(self.arrays(batch), self.chunk_time))
 
         try:
-            self._kernel = self.kernel((self.device, by_lane, envs > 1), build, one_step)
+            self._kernel = self.kernel((self.device, by_lane, shared), build, one_step)
         except (ImportError, OSError, RuntimeError) as error:
             raise CannotFuse(f"its CUDA kernel could not be built or run: {error}") from error
 
-    def run(self, batch: Steppable, report: Callable[[], None]) -> None:
+    def run_kernel(self, batch: Steppable, report: Callable[[], None]) -> None:
         if batch.state not in self._launchers:
             self._launchers[batch.state] = self._launcher(self._kernel, batch.state, FIRST_CHUNK)
         launcher, report = self._launchers[batch.state], now_and_then(report)
         while batch.running.any():
             self.raise_fault(launcher.advance(self.arrays(batch), self.chunk_time))
             report()
-        batch.finish()
 
 
 class _Launcher:
@@ -77,7 +79,7 @@ class _Launcher:
 
 
 class _ByLearner(_Launcher):
-    """One launch a chunk, whose length is steered to take `seconds`."""
+    """One launch per chunk, whose length is steered to take `seconds`."""
 
     _fitting = 0
 
@@ -93,7 +95,7 @@ class _ByLearner(_Launcher):
 
 
 class _ByLane(_Launcher):
-    """A launch for each stage of each step, and one graph a chunk."""
+    """A launch for each stage of each step, and one graph per chunk."""
 
     def advance(self, arrays: Arrays, seconds: float) -> int:
         if arrays != self._arrays:

@@ -1,0 +1,223 @@
+"""All the Python state that a step can reach, noted so that a change anywhere in it shows.
+
+It knows no kind of counter or generator. An object is what it refers to, which the garbage collector can list, and
+the bytes that it holds itself.
+"""
+
+import contextlib
+import ctypes
+import datetime
+import functools
+import gc
+import logging
+import operator
+import sys
+import types
+import weakref
+import zlib
+from collections import deque
+from collections.abc import Iterable
+from contextvars import ContextVar
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from torchtd.config.component import Component
+from torchtd.ops.devices import is_built_in
+from torchtd.ops.state import State
+
+VALUES = (int, float, complex, str, bytes, range, np.generic, np.dtype, datetime.date, datetime.time, types.NoneType)
+NOT_ENTERED = (*VALUES, torch.Size, torch.dtype, torch.device, types.CodeType, types.FrameType, logging.Logger)
+CONTAINERS = (list, tuple, dict, set, frozenset, deque, types.CellType)
+CACHED_FUNCTION = type(functools.cache(len))
+
+
+class Code(NamedTuple):
+    """The code of a function that ran, and its global variables."""
+
+    code: types.CodeType
+    variables: dict[str, Any]
+
+
+class _Reading(NamedTuple):
+    names: list[str]  # of the first few parts
+    parts: list[Any]
+    contents: Any = None
+
+
+class Held(NamedTuple):
+    item: Any
+    name: str  # of the nearest variable or attribute that leads to it
+    holder: Any
+
+
+class Snapshot:
+    """Starts from `subject` and from the globals of the code that `ran`. The tensors of a `State` may change.
+
+    Of a module or a class it follows only what that code names, or it would cover the whole process.
+    """
+
+    def __init__(self, subject: object, ran: Iterable[Code] = ()) -> None:
+        state = getattr(subject, "state", None)
+        self._slots = state.slots if isinstance(state, State) else []
+        self._find_slots()
+        self._names: set[str] = set()
+        self._globals: dict[int, dict[str, Any]] = {}
+        for code, variables in ran:
+            words = [constant for constant in code.co_consts if isinstance(constant, str)]  # as for `getattr`
+            self._names.update(code.co_names, words, [code.co_name, variables.get("__package__") or ""])
+            self._globals[id(variables)] = variables
+        imported = [sys.modules[name] for name in self._names if name in sys.modules]
+        self.callables: list[Held] = []
+        self.components: list[Component] = []
+        self._readings: list[tuple[Held, _Reading]] = []
+        self._walk([Held(root, type(root).__name__, None) for root in (*imported, *self._globals.values(), subject)])
+
+    def first_change(self) -> str | None:
+        """The name of something that is no longer as it was."""
+        self._find_slots()
+        for held, before in self._readings:
+            now = self._read(held.item)
+            for name, old, new in zip(before.names, before.parts, now.parts, strict=False):
+                if not _same(old, new):
+                    return name
+            if now.names != before.names or now.contents != before.contents or not _all_same(now.parts, before.parts):
+                return held.name
+        return None
+
+    def is_namespace(self, item: Any) -> bool:
+        return issubclass(type(item), type | types.ModuleType) or id(item) in self._globals
+
+    def _find_slots(self) -> None:
+        """By address, which covers their views. A tensor that has grown has a new one."""
+        self._slot_addresses = {slot.tensor.untyped_storage().data_ptr() for slot in self._slots}
+
+    def _walk(self, waiting: list[Held]) -> None:
+        seen = set()
+        while waiting:
+            held = waiting.pop()
+            if callable(held.item):
+                self.callables.append(held)
+            if id(held.item) in seen:
+                continue
+            seen.add(id(held.item))
+            if issubclass(type(held.item), Component):
+                self.components.append(held.item)
+            reading = self._read(held.item)
+            self._readings.append((held, reading))
+            for place, part in enumerate(reading.parts):
+                if not issubclass(type(part), NOT_ENTERED):
+                    name = reading.names[place] if place < len(reading.names) else held.name
+                    waiting.append(Held(part, name, held.item))
+
+    def _read(self, item: Any) -> _Reading:
+        kind = type(item)  # `isinstance` would wake a lazy proxy
+        if id(item) in self._globals:
+            return self._named(item)
+        if issubclass(kind, types.ModuleType):
+            return self._named(_attributes(item), prefix=f"{_attributes(item).get('__name__')}.")
+        if issubclass(kind, type):
+            return self._class(item)
+        if kind is types.FunctionType:
+            cells = list(item.__closure__ or ())
+            return _Reading(
+                list(item.__code__.co_freevars), [*cells, item.__defaults__, item.__kwdefaults__, vars(item)]
+            )
+        if issubclass(kind, Tensor):
+            return _Reading([], [], self._tensor(item))
+        if issubclass(kind, np.ndarray):
+            return _array(item)
+        if kind is ContextVar:
+            return _Reading([], [item.get(None)])
+        if is_built_in(str(kind.__module__)) and not issubclass(kind, CONTAINERS):
+            return _built_in(item)
+        return _any_object(item)
+
+    def _named(self, variables: dict[str, Any], prefix: str = "") -> _Reading:
+        names = sorted(self._names.intersection(variables))
+        return _Reading([prefix + name for name in names], [variables[name] for name in names])
+
+    def _class(self, kind: type) -> _Reading:
+        attributes = {}
+        for base in reversed(kind.__mro__):
+            for name, value in vars(base).items():
+                # torchtd's own code looks up a component's members, and its names are not among ours.
+                if name in self._names or (issubclass(kind, Component) and not name.startswith("__")):
+                    attributes[f"{base.__name__}.{name}"] = value
+        return _Reading(list(attributes), list(attributes.values()))
+
+    def _tensor(self, tensor: Tensor) -> Any:
+        """Its bytes, since a write through NumPy or `.data` leaves its version as it was."""
+        if tensor.layout != torch.strided or tensor.is_meta:
+            return version(tensor)
+        if tensor.untyped_storage().data_ptr() in self._slot_addresses:
+            return None
+        storage = tensor.untyped_storage().cpu()
+        memory = (ctypes.c_char * storage.nbytes()).from_address(storage.data_ptr())
+        return tensor.data_ptr(), tensor.shape, tensor.stride(), zlib.crc32(memory)
+
+
+def version(tensor: Tensor) -> int:
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def _attributes(item: Any) -> dict[str, Any]:
+    try:
+        return object.__getattribute__(item, "__dict__")
+    except AttributeError:
+        return {}
+
+
+def _array(array: np.ndarray) -> _Reading:
+    if array.dtype.hasobject:
+        return _Reading([], list(array.flat))
+    return _Reading([], [array.base], zlib.crc32(array.tobytes()) if array.flags.writeable else None)
+
+
+def _built_in(item: Any) -> _Reading:
+    """Our own objects are passed through. Their tables may be large, and some hold a tensor for just one step."""
+    attributes = _attributes(item)
+    inner = {name: part for name, part in attributes.items() if not isinstance(part, (Tensor, np.ndarray, *VALUES))}
+    if not isinstance(item, Component):
+        inner = {name: part for name, part in inner.items() if not _is_tensors(part)}
+        return _Reading(list(inner), list(inner.values()))
+    versions = [version(part) for part in attributes.values() if isinstance(part, Tensor)]
+    return _Reading(list(inner), [*inner.values(), type(item)], versions)
+
+
+def _is_tensors(item: Any) -> bool:
+    return isinstance(item, tuple) and all(isinstance(part, Tensor | None) for part in item)
+
+
+def _any_object(item: Any) -> _Reading:
+    kind, attributes, contents = type(item), _attributes(item), _own_bytes(item)
+    names = [f"{kind.__name__}.{name}" for name in attributes]
+    parts = [*attributes.values(), *(part for part in gc.get_referents(item) if part is not attributes), kind]
+    if issubclass(kind, dict):
+        parts += dict.keys(item)
+    if issubclass(kind, weakref.ref):
+        parts.append(item())
+    return _Reading(names, parts, contents)
+
+
+def _own_bytes(item: Any) -> Any:
+    """What an object that is written in C holds besides other objects: an iterator's place, or a generator's state."""
+    kind = type(item)
+    if issubclass(kind, CONTAINERS) or kind is CACHED_FUNCTION:  # the latter counts its hits, which changes no answer
+        return None
+    if kind is types.GeneratorType:
+        return item.gi_frame and item.gi_frame.f_lasti
+    with contextlib.suppress(TypeError, ValueError, BufferError), memoryview(item) as buffer:
+        return zlib.crc32(buffer.tobytes())
+    header = object.__basicsize__  # it holds the reference count
+    return ctypes.string_at(id(item) + header, kind.__basicsize__ - header)
+
+
+def _all_same(these: list[Any], those: list[Any]) -> bool:
+    return len(these) == len(those) and (all(map(operator.is_, these, those)) or all(map(_same, these, those)))
+
+
+def _same(one: Any, other: Any) -> bool:
+    return one is other or (type(one) is type(other) and issubclass(type(one), VALUES) and bool(one == other))
