@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -9,7 +10,7 @@ import torch
 from numpy.testing import assert_allclose
 
 import torchtd as td
-from tests.support import oracles
+from tests.support import oracles, textbook
 from tests.support.tasks import episodes_of, mdp_of, random_log, random_mdp, same_bits, spied
 from torchtd.engines.fused import engine as fused
 from torchtd.step import budget
@@ -211,12 +212,13 @@ class Twice(td.Features):
 
 class TestSharedWeights:
     @pytest.mark.parametrize(("kind", "lam"), [("q", 0), ("q", 0.8), ("sarsa", 0.9), ("td", 0), ("td", 1)])
-    def test_a_table_divides_by_the_capped_traces(self, kind, lam):
-        env, first = random_mdp(6, gamma=0.9), np.zeros((12,) if kind == "td" else (12, 3))
+    def test_a_trace_carries_the_share_of_each_visit(self, kind, lam):
+        env, learner = random_mdp(6, gamma=0.9), textbook.Learner(np.eye(12), 0 if kind == "td" else 3)
         rule = {"q": td.QLearning, "sarsa": td.Sarsa, "td": td.TD}[kind](0.3, lam=lam)
         options = {"policy": td.Uniform() if kind == "td" else None, "envs": 19, "steps": 60, "max_episode_steps": 11}
         result, seen = spied(env, rule, **options)
-        assert_allclose(result.values[0], oracles.shared_lambda_rule(kind, first, seen, 0.3, 0.9, lam), atol=1e-12)
+        textbook.learn(learner, lambda env: textbook.traced(kind, 0.3, 0.9, lam), seen, table=True)
+        assert_allclose(result.values[0], learner.w, atol=1e-12)
         assert torch.equal(td.train(env, rule, dtype=torch.float64, engine="fused", **options).values, result.values)
 
     @pytest.mark.parametrize("rule", [td.TD(0.5, lam=1), td.MonteCarlo(0.5)], **names)
@@ -227,17 +229,17 @@ class TestSharedWeights:
         assert_allclose(many.values, one.values, rtol=1e-6)
 
     @pytest.mark.parametrize("lam", [0, td.Sweep([0, 0.9])], ids=["one step", "traces"])
-    def test_episode_updates_are_averaged_over_the_environments_that_touched_an_entry(self, lam, engine):
+    def test_an_episode_carries_the_share_of_each_visit(self, lam, engine):
         env, options = td.envs.RandomWalk(7), {"envs": 40, "update": "episode", "steps": 50}
-        values, pending, touched = np.zeros(7), np.zeros((40, 7)), np.zeros((40, 7))
+        values, pending = np.zeros(7), np.zeros((40, 7))
         for steps in spied(env, td.TD(0.1), **options)[1]:
             for number, step in enumerate(steps):
                 following = 0 if step.terminated else values[step.next_state]
-                pending[number, step.state] += 0.1 * (step.reward + following - values[step.state])
-                touched[number, step.state] = 1  # also where the increment is zero
+                visitors = sum(other.state == step.state for other in steps)
+                pending[number, step.state] += 0.1 * (step.reward + following - values[step.state]) / visitors
             ended = np.array([step.terminated for step in steps])
-            values += pending[ended].sum(0) / np.maximum(1, touched[ended].sum(0))
-            pending[ended] = touched[ended] = 0
+            values += pending[ended].sum(0)
+            pending[ended] = 0
         result = td.train(env, td.TD(0.1, lam=lam), dtype=torch.float64, engine=engine, **options)
         assert_allclose(result.values.view(-1, 7)[0], values, atol=1e-12)
 
@@ -345,7 +347,20 @@ class TestCurves:
                 result.curves["rms"].sel(episode=episodes), (values - exact).square().mean(-1).sqrt(), rtol=1e-5
             )
 
-    def test_counters_are_64_bit_and_memory_does_not_grow(self):
+    def test_memory_does_not_grow_with_the_budget(self):
+        def peak(steps):  # of NumPy's allocations, which hold the state and the curves
+            tracemalloc.start()
+            td.train(td.envs.RandomWalk(5), td.TD(), seeds=2000, steps=steps, bins=20)
+            found = tracemalloc.get_traced_memory()[1]
+            tracemalloc.stop()
+            return found
+
+        td.train(td.envs.RandomWalk(5), td.TD(), seeds=2000, steps=20)  # compiles
+        small = peak(20)
+        assert small > 2000 * 20 * 8  # it does see the curves
+        assert peak(4000) < 1.2 * small
+
+    def test_counters_are_64_bit(self):
         result = td.train(mdp_of((0, None, None, 1.0)), td.TD(), steps=2**24 + 5, bins=1)
         assert result.summary["episodes"].item() == 2**24 + 5  # float32 would have stopped counting
         assert result.summary["steps"].dtype == np.int64

@@ -111,8 +111,7 @@ def oracle_of(rule, policy, env=0):
 def expected_weights(rule, learner, streams, policy=None, update="step", table=False):
     if isinstance(rule, td.LSTD):
         return textbook.lstd(learner, streams, GAMMA, rule.lam, rule.ridge)
-    pooled = table and len(streams[0]) > 1 and isinstance(rule, td.NStepTD)
-    textbook.learn(learner, lambda env: oracle_of(rule, policy, env), streams, update, table, pooled)
+    textbook.learn(learner, lambda env: oracle_of(rule, policy, env), streams, update, table)
     return (learner.w + learner.second) / 2 if isinstance(rule, td.DoubleQ) else learner.w
 
 

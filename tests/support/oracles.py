@@ -78,23 +78,6 @@ def monte_carlo(table, steps, alpha, gamma, first_visit=False, update="step"):
     return table
 
 
-def shared_lambda_rule(kind, table, streams, alpha, gamma, lam):
-    """Environments that share a table. `streams[t][e]` is environment e's step at time t."""
-    table, traces = table.copy(), np.zeros((len(streams[0]), *table.shape))
-    for steps in streams:
-        total, hits = np.zeros_like(table), np.zeros_like(table)
-        for z, step in zip(traces, steps, strict=True):
-            here = entry(table, step.state, step.action)
-            if kind == "q" and table[here] < table[step.state].max():
-                z[:] = 0
-            z[here] += 1
-            total += alpha * (step.reward + gamma * bootstrap(kind, table, step) - table[here]) * z
-            hits += np.minimum(1, np.abs(z))
-            z *= 0 if step.terminated or step.truncated else gamma * lam
-        table += total / np.maximum(1, hits)
-    return table
-
-
 def splitmix64(state):
     """The generator as its authors give it."""
     while True:

@@ -1,11 +1,13 @@
 """The rules as their sources state them, over any feature matrix, one scalar step at a time.
 
 A rule is a generator. Given one environment's step, it reads the weights and yields its changes to them, so that
-`learn` can apply those at once, at the episode's end, or averaged with other environments' changes.
+`learn` can apply those at once, at the episode's end, or averaged with other environments' changes. A step's
+`share` is what its visit counts for in a shared table.
 """
 
 import itertools
-from collections import defaultdict
+from collections import Counter, defaultdict
+from types import SimpleNamespace
 from typing import NamedTuple
 
 import numpy as np
@@ -13,8 +15,10 @@ import numpy as np
 
 class Change(NamedTuple):
     increment: np.ndarray
-    trace: np.ndarray
     of: str = "w"
+    visited: np.ndarray | int = (
+        0  # the entries at which a table takes the mean of this change and others, in place of a share
+    )
 
 
 class Learner:
@@ -23,7 +27,7 @@ class Learner:
     def __init__(self, rows, actions=0, init=0.0, allowed=None, behaviour=None):
         self.rows, self.actions, self.allowed = np.asarray(rows, float), actions, allowed or {}
         self.w = np.zeros((self.rows.shape[1], actions) if actions else self.rows.shape[1]) + init
-        self.behaviour = behaviour
+        self.behaviour, self.shared_table, self.update = behaviour, False, "step"
         self.second, self.v, self.average = self.w.copy(), np.zeros_like(self.w), np.zeros(())
 
     def x(self, state, action=None):
@@ -42,6 +46,10 @@ class Learner:
 
     def after(self, step):
         return 0.0 if step.terminated else self.value(step.next_state, step.next_action)
+
+
+def with_share(step, share=1.0):
+    return SimpleNamespace(**step._asdict(), share=share)
 
 
 def ended(step):
@@ -78,10 +86,10 @@ def fixed(table):
 
 def traced(kind, alpha, gamma, lam=0.0, trace="accumulating", target=None, beta=0.0):
     """δ = r - R + γ·bootstrap - value;  z = γλc·z + x;  w += αδz;  R += βδ. `kind` picks the bootstrap and c."""
-    z, old = 0.0, None
+    z, shared, old = 0.0, 0.0, None
 
     def rule(learner, step):
-        nonlocal z, old
+        nonlocal z, shared, old
         x, value = learner.x(step.state, step.action), learner.value(step.state, step.action)
         if kind in ("td", "sarsa"):
             ahead, c = learner.after(step), 1
@@ -94,19 +102,20 @@ def traced(kind, alpha, gamma, lam=0.0, trace="accumulating", target=None, beta=
             c = {"expected": rho, "tree": pi, "retrace": min(1, rho)}[kind]
         ahead = 0 if step.terminated else ahead
         delta = step.reward - learner.average + gamma * ahead - value
-        z = gamma * lam * c * z + 0 * x
+        z, shared = (gamma * lam * c * each + 0 * x for each in (z, shared))
+        drift = 0
         if trace == "true-online":
-            z, drift = z + (1 - alpha * (z * x).sum()) * x, value - (old or 0)
-            increment, old = alpha * (delta + drift) * z - alpha * drift * x, ahead
+            mark = (1 - alpha * (z * x).sum()) * x
+            z, shared = z + mark, shared + step.share * mark
+            drift, old = 0 if learner.shared_table else value - (old or 0), ahead
         else:
             if trace == "clearing" and learner.actions:
-                z[learner.rows[step.state] != 0] = 0
-            z = z + x if trace == "accumulating" else np.where(x != 0, 1, z)
-            increment = alpha * delta * z
-        yield Change(increment, z)
-        yield Change(beta * delta, 1, "average")
+                shared[learner.rows[step.state] != 0] = 0
+            shared = shared + step.share * x if trace == "accumulating" else np.where(x != 0, step.share, shared)
+        yield Change(alpha * (delta + drift) * shared - alpha * drift * x)
+        yield Change(beta * delta, "average")
         if ended(step):
-            z, old = 0.0, None
+            z, shared, old = 0.0, 0.0, None
 
     return rule
 
@@ -120,8 +129,8 @@ def off_policy_td(alpha, gamma, lam, target, emphatic=False):
         rho = learner.ratio(target, step)
         follow_on = last_rho * gamma * follow_on + 1
         emphasis = lam + (1 - lam) * follow_on if emphatic else 1
-        z, last_rho = rho * (gamma * lam * z + emphasis * learner.x(step.state)), rho
-        yield Change(alpha * (step.reward + gamma * learner.after(step) - learner.value(step.state)) * z, z)
+        z, last_rho = rho * (gamma * lam * z + step.share * emphasis * learner.x(step.state)), rho
+        yield Change(alpha * (step.reward + gamma * learner.after(step) - learner.value(step.state)) * z)
         if ended(step):
             z = follow_on = 0.0
 
@@ -136,15 +145,18 @@ def gradient_td(kind, alpha, gamma, beta, target):
         x, following = learner.x(step.state), learner.x(step.next_state) * (not step.terminated)
         delta, expected = step.reward + gamma * learner.after(step) - learner.value(step.state), learner.v @ x
         direction = (x - gamma * following) * expected if kind == "gtd2" else delta * x - gamma * following * expected
-        yield Change(alpha * rho * direction, x + following)
-        yield Change(beta * rho * (delta - expected) * x, x, "v")
+        if learner.update == "step":
+            yield Change(alpha * rho * direction, visited=np.minimum(1, x + following))
+        else:
+            yield Change(step.share * alpha * rho * direction)
+        yield Change(step.share * beta * rho * (delta - expected) * x, "v")
 
     return rule
 
 
-def toward(learner, step, goal, alpha, of="w"):
-    x = learner.x(step.state, step.action)
-    return Change(alpha * (goal - learner.value(step.state, step.action, of)) * x, x, of)
+def toward(learner, step, goal, alpha, of="w", anew=False):
+    x, error = learner.x(step.state, step.action), goal - learner.value(step.state, step.action, of)
+    return Change(alpha * error * x, of, x) if anew else Change(step.share * alpha * error * x, of)
 
 
 def n_step(alpha, gamma, n):
@@ -186,7 +198,7 @@ def off_line_lambda_return(alpha, gamma, lam):
 def online_lambda_return(learner, steps, alpha, gamma, lam):
     """Sutton & Barto, section 12.4: after each step, redo all the episode's updates from its first weights."""
     episode, ahead, first = [], [], learner.w.copy()
-    for step in steps:
+    for step in map(with_share, steps):
         episode.append(step)
         ahead.append(learner.after(step))
         learner.w = first.copy()
@@ -224,7 +236,7 @@ def double_q(alpha, gamma, noise):
         q = learner.q(step.next_state, learns)
         best = [action for action in q if q[action] == max(q.values())]
         ahead = learner.value(step.next_state, best[now.integer(len(best), "choose")], judges)
-        yield toward(learner, step, step.reward + gamma * ahead * (not step.terminated), alpha, learns)
+        yield toward(learner, step, step.reward + gamma * ahead * (not step.terminated), alpha, learns, anew=True)
 
     return rule
 
@@ -237,7 +249,7 @@ def dyna_q(alpha, gamma, planning, noise):
         now, model[step.state][step.action] = next(noise), step
         for number in range(planning + 1):
             ahead = 0 if step.terminated else max(learner.q(step.next_state).values())
-            yield toward(learner, step, step.reward + gamma * ahead, alpha)
+            yield toward(learner, step, step.reward + gamma * ahead, alpha, anew=True)
             draws = now.branch(now.full(number))
             tried = list(model.values())[draws.integer(len(model), "state")]
             step = list(tried.values())[draws.integer(len(tried), "action")]
@@ -257,28 +269,34 @@ def lstd(learner, streams, gamma, lam, ridge):
     return np.linalg.solve(a, b)
 
 
-def learn(learner, make_rule, streams, update="step", table=False, pooled=False):
+def learn(learner, make_rule, streams, update="step", table=False):
     """`streams[t][e]` is the step of `make_rule(e)` at time t. `update="batch"` returns the sums, and applies none.
 
-    Each environment's first changes are averaged, then their second ones, and so on; or with `pooled`, all as one.
+    Each environment's first changes land together, then their second ones, and so on.
     """
-    rules, pending = [make_rule(env) for env in range(len(streams[0]))], defaultdict(float)
+    envs = len(streams[0])
+    rules, pending = [make_rule(env) for env in range(envs)], [defaultdict(float) for _ in range(envs)]
+    learner.shared_table, learner.update = table and envs > 1, update
     for steps in streams:
-        changing = [rule(learner, step) for rule, step in zip(rules, steps, strict=True)]
-        for together in [[*itertools.chain(*changing)]] if pooled else itertools.zip_longest(*changing):
-            for name in {change.of for change in together if change}:
-                changes = [change for change in together if change and change.of == name]
-                hits = sum(np.minimum(1, np.abs(change.trace)) for change in changes)
-                share = np.maximum(1, hits) if table else len(steps)
-                pending[name] += sum(change.increment for change in changes) / share
+        entries = [(step.state, step.action if learner.actions else None) for step in steps]
+        visitors = Counter(entries)
+        shares = [1 / visitors[entry] if table else 1 for entry in entries]
+        changing = [rule(learner, visit) for rule, visit in zip(rules, map(with_share, steps, shares), strict=True)]
+        for together in itertools.zip_longest(*changing):
+            for own, change in zip(pending, together, strict=True):
+                if change:
+                    visited = sum(other.visited for other in together if other and other.of == change.of)
+                    in_table = table and change.of != "average"
+                    own[change.of] += change.increment / (np.maximum(1, visited) if in_table else envs)
             if update == "step":
-                apply(learner, pending)
-        if update == "episode" and ended(steps[0]):
-            apply(learner, pending)
-    return pending if update == "batch" else learner
+                apply(learner, *pending)
+        if update == "episode":
+            apply(learner, *(own for own, step in zip(pending, steps, strict=True) if ended(step)))
+    return pending[0] if update == "batch" else learner
 
 
-def apply(learner, pending):
-    while pending:
-        name, increment = pending.popitem()
-        setattr(learner, name, getattr(learner, name) + increment)
+def apply(learner, *pending):
+    for own in pending:
+        while own:
+            name, increment = own.popitem()
+            setattr(learner, name, getattr(learner, name) + increment)

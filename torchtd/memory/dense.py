@@ -1,9 +1,12 @@
+"""Weights that all take part in every value, and their trace."""
+
 from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
 from torchtd.features.base import DenseFeatures, vectors_of
+from torchtd.memory.shares import Origins
 from torchtd.memory.traces import Trace
 from torchtd.memory.weights import NOTHING, Layout, Weights
 from torchtd.ops.state import Variable
@@ -14,8 +17,8 @@ class DenseWeights(Weights):
 
     features: DenseFeatures
 
-    def __init__(self, layout: Layout) -> None:
-        super().__init__(layout)
+    def __init__(self, layout: Layout, origins: Origins) -> None:
+        super().__init__(layout, origins)
         state = self.state
         self.every = torch.arange(self.size, device=state.device).expand(state.lanes, self.size)
         self._pending = self.like_gradient() if self.update == "episode" else None
@@ -31,7 +34,7 @@ class DenseWeights(Weights):
         values = self._read_all(obs)
         return (values.gather(1, self._checked(action)) if self.actions else values)[:, 0]
 
-    def _add(self, obs: Tensor, action: Tensor | None, amount: Tensor, hit: Tensor | float) -> None:
+    def _add(self, obs: Tensor, action: Tensor | None, amount: Tensor) -> None:
         state = self.state
         if self.features.linear or not state.shared or self._pending is not None:
             self.move(amount * self.gradient(obs, action))

@@ -5,6 +5,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from torchtd.memory.shared_table import SharedTable
+from torchtd.memory.weights import Weights
 from torchtd.ops.primitives import make_room
 from torchtd.ops.state import State, Variable
 
@@ -37,12 +39,15 @@ class Past(NamedTuple):
 class History:
     """The steps of the present episode: all of them, or with `longest` only the latest that many or fewer."""
 
-    def __init__(self, state: State, obs: Tensor, actions: bool, longest: int | None) -> None:
+    def __init__(self, values: Weights, obs: Tensor, longest: int | None) -> None:
+        state = values.state
         self._state, self._shape, self._longest = state, obs.shape[1:], longest
         size = longest if longest and longest <= FIXED_ROOM else FIRST_ROOM
         self._obs = [Cells(state, size, obs.dtype) for _ in range(obs[0].numel())]
-        self._action = Cells(state, size, torch.int32) if actions else None
+        self._action = Cells(state, size, torch.int32) if values.actions else None
         self._reward = Cells(state, size, state.dtype)
+        self._table = values if isinstance(values, SharedTable) else None
+        self._share = Cells(state, size, state.dtype) if self._table else None
         zeros = torch.zeros(state.lanes, dtype=torch.int32, device=state.device)
         self._length, self._next = Variable(state, zeros), Variable(state, zeros)
         self._span = state.constant(longest or 2**31 - 1, torch.int32)
@@ -56,7 +61,11 @@ class History:
     def append(self, obs: Tensor, action: Tensor, reward: Tensor) -> None:
         place = self._next.get()
         pairs = [*zip(self._obs, obs.reshape(len(obs), -1).unbind(1), strict=True), (self._reward, reward)]
-        pairs += [(self._action, action)] if self._action else []
+        if self._action:
+            pairs.append((self._action, action))
+        if self._table and self._share:
+            self._table.visit(obs, action)
+            pairs.append((self._share, self._table.share(obs, action)))
         if self._used is not None:
             self._used.copy_(place[:, None])
             make_room(self._used, [cells.tensor for cells, _ in pairs])
@@ -73,6 +82,8 @@ class History:
         place = torch.where(place < 0, place + self._span if self._longest else 0, place)
         place = torch.where(self.length > 0, place, 0)
         obs = torch.stack([cells.get(place) for cells in self._obs], 1).view(-1, *self._shape)
+        if self._table and self._share:
+            self._table.origins.note_past(obs, self._share.get(place), self._table)
         return Past(obs, self._action.get(place).long() if self._action else None, self._reward.get(place))
 
     def end_episode(self, done: Tensor) -> None:

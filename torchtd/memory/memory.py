@@ -14,6 +14,8 @@ from torchtd.features.base import encode
 from torchtd.memory.dense import DenseTrace, DenseWeights
 from torchtd.memory.entries import Entries, new_entries
 from torchtd.memory.history import Cells, History
+from torchtd.memory.shared_table import SharedTable, SharedTableTrace
+from torchtd.memory.shares import Origins
 from torchtd.memory.sparse import SparseTrace, SparseWeights
 from torchtd.memory.traces import KINDS, OneStepTrace, Trace
 from torchtd.memory.weights import Layout, Totals, Weights
@@ -53,7 +55,10 @@ class Memory:
         return self._weights(features=_Constant(), n_features=1, actions=0, init=init, step_sizes=None)
 
     def trace(self, kind: str = "accumulating", of: Weights | None = None, listed: bool = False) -> Trace:
-        """An eligibility trace for the values, or for the weights `of`. If `listed`, `each` skips its zeros."""
+        """An eligibility trace for the values, or for the weights `of`.
+
+        A `listed` one is for `each` alone, which then skips its zeros.
+        """
         check_choice("trace", kind, KINDS)
         weights = of or self.values
         if kind != "accumulating" and not weights.features.binary:
@@ -65,7 +70,8 @@ class Memory:
             return self._episodic(DenseTrace(weights, kind))
         assert isinstance(weights, SparseWeights)
         active = 0 if listed else encode(weights.features, self._observation(), weights.count).shape[1]
-        return self._episodic(SparseTrace(weights, kind, active))
+        form = SharedTableTrace if isinstance(weights, SharedTable) and not listed else SparseTrace
+        return self._episodic(form(weights, kind, active))
 
     def one_step_trace(self) -> Trace:
         """A trace for the values that forgets everything after each update, and costs nothing."""
@@ -73,7 +79,8 @@ class Memory:
 
     def history(self, longest: int | None = None) -> History:
         """The steps of each environment's present episode, or only the latest `longest`."""
-        return self._episodic(History(self._state, self._observation(), self.values.actions > 0, longest))
+        self.values.origins.has_history = True
+        return self._episodic(History(self.values, self._observation(), longest))
 
     def entries(self, columns: int) -> Entries:
         """For each environment, `columns` numbers for each weight that it has touched."""
@@ -117,18 +124,23 @@ class Memory:
 
     def begin_step(self, obs: Tensor, action: Tensor, next_obs: Tensor) -> None:
         """Note the visit that the rule is about to learn from."""
+        if self._state.shared:
+            self.values.origins.note_step(obs, action, next_obs)
 
     def end_episode(self, done: Tensor) -> None:
         for part in self.episodic:
             part.end_episode(done)
 
     def _weights(self, **differences: Any) -> Weights:
-        return self._episodic(new_weights(self.values.layout._replace(**differences)))
+        return self._episodic(new_weights(self.values.layout._replace(**differences), self.values.origins))
 
     def _episodic(self, part: Any) -> Any:
         self.episodic.append(part)
         return part
 
 
-def new_weights(layout: Layout) -> Weights:
-    return (SparseWeights if layout.features.sparse else DenseWeights)(layout)
+def new_weights(layout: Layout, origins: Origins | None = None) -> Weights:
+    form: type[Weights] = SparseWeights if layout.features.sparse else DenseWeights
+    if layout.state.shared and isinstance(layout.features, Table):
+        form = SharedTable
+    return form(layout, origins or Origins())

@@ -1,50 +1,34 @@
-import contextlib
-from collections.abc import Callable, Iterator, Sequence
+"""Weights of which each value sums a few, those of a table or of sparse binary features, and their trace."""
+
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 
-from torchtd.features.base import Table, encode
+from torchtd.features.base import encode
 from torchtd.memory.entries import Entries, new_entries
-from torchtd.memory.traces import Trace, _hit
+from torchtd.memory.shares import Origins
+from torchtd.memory.traces import Trace
 from torchtd.memory.weights import NOTHING, Layout, Totals, Weights
 from torchtd.ops.primitives import any_nonzero, ordered_sum
 
+# An amount and its weight. A shared table divides an entry's summed amounts by their summed weights, if above 1.
+Increment = tuple[Tensor, Tensor | float]
+
 
 class SparseWeights(Weights):
-    """Weights of which each value sums a few: those of a table, or of sparse binary features."""
+    """Environments that share them sum their increments in a pool, whose mean then moves the weights."""
 
-    def __init__(self, layout: Layout) -> None:
-        super().__init__(layout)
+    def __init__(self, layout: Layout, origins: Origins) -> None:
+        super().__init__(layout, origins)
         state = self.state
-        # With shared weights a second column marks the entry, so that an increment of zero still counts as a hit.
-        self._pending = new_entries(state, self.size, 1 + state.shared) if self.update == "episode" else None
+        self._pending = new_entries(state, self.size, 1) if self.update == "episode" else None
         self._visits = None if layout.step_sizes is None else Totals(state, self.size, torch.int64)
         if state.shared:
-            self._pool = state.zeros(self.size, 2, dtype=state.dtype, per_learner=True)  # sum of increments, hits
+            self._pool = state.zeros(self.size, 2, dtype=state.dtype, per_learner=True)  # increments, visitors
 
     def read(self, obs: Tensor, action: Tensor | None = None) -> Tensor:
         return ordered_sum(self.at(self.index(obs, action)))
-
-    def _add(self, obs: Tensor, action: Tensor | None, amount: Tensor, hit: Tensor | float) -> None:
-        index = self.visit(obs, action)
-        if self._pending is not None:
-            for entry in index.unbind(1):
-                self._pending.visit(entry, lambda pending, *hit: [pending + amount, *map(torch.ones_like, hit)])
-            return
-        self._push(index, amount, self.column(hit), self._active())
-        self._settle(index)
-
-    @contextlib.contextmanager
-    def adding(self, obs: Tensor, action: Tensor | None, by: Tensor, hit: float = 0.0) -> Iterator[None]:
-        if self._pending is not None:
-            self.add(obs, action, by=by)
-            yield
-            return
-        index = self.visit(obs, action) if hit else self.index(obs, action)
-        self._push(index, self.column(by), hit, self._active())
-        yield
-        self._settle(index)
 
     def terms(self, obs: Tensor, action: Tensor | None = None) -> tuple[Tensor, Tensor]:
         index = self.index(obs, action)
@@ -53,27 +37,31 @@ class SparseWeights(Weights):
     def add_each(
         self,
         entries: Entries,
-        increment: Callable[..., tuple[Tensor, Tensor | float]],
+        increment: Callable[..., Increment],
         then: Callable[..., Sequence[Tensor]],
         where: Tensor | None = None,
     ) -> None:
-        """Add to the weight of each of `entries`, then replace its columns by `then(*columns)`.
+        """Add `increment(index, *columns)` for each of `entries`, then replace its columns by `then(*columns)`."""
 
-        `increment(index, *columns)` gives the amount, and how much of a hit that is, from 0 to 1, among environments.
-        """
+        def add(index: Tensor, live: Tensor, *columns: Tensor) -> Sequence[Tensor]:
+            self._push(index, increment(index, *columns)[0], live)
+            return then(*columns)
 
-        def push(index: Tensor, live: Tensor, *columns: Tensor) -> Sequence[Tensor]:
+        def pool(index: Tensor, live: Tensor, *columns: Tensor) -> Sequence[Tensor]:
+            amount, weight = increment(index, *columns)
             # An entry that is all zero is dropped by this pass, and would never be settled.
-            self._push(index, *increment(index, *columns), live & any_nonzero(columns) if self.state.shared else live)
-            return columns if self.state.shared else then(*columns)
+            self._push(index, amount, live & any_nonzero(columns), weight)
+            return columns
 
         def settle(index: Tensor, live: Tensor, *columns: Tensor) -> Sequence[Tensor]:
             self._settle(index)
             return then(*columns)
 
-        entries.each(push, where)
         if self.state.shared:
+            entries.each(pool, where)
             entries.each(settle, where)
+        else:
+            entries.each(add, where)
 
     def index(self, obs: Tensor, action: Tensor | None) -> Tensor:
         """The places of the active weights in `flat`, [env, k]."""
@@ -92,7 +80,19 @@ class SparseWeights(Weights):
 
     def end_episode(self, done: Tensor) -> None:
         if self._pending is not None:
-            self.add_each(self._pending, lambda _, pending, *hit: (pending, 1.0), zeroed, done)
+            self.add_each(self._pending, lambda _, pending: (pending, 0.0), zeroed, done)
+
+    def _add(self, obs: Tensor, action: Tensor | None, amount: Tensor) -> None:
+        self._add_at(self.visit(obs, action), amount)
+
+    def _add_at(self, index: Tensor, amount: Tensor) -> None:
+        if self._pending is not None:
+            for entry in index.unbind(1):
+                self._pending.visit(entry, lambda pending: [pending + amount])
+            return
+        self._push(index, amount, self._active())
+        if self.state.shared:
+            self._settle(index)
 
     def _read_all(self, obs: Tensor) -> Tensor:
         active = encode(self.features, obs, self.count)
@@ -102,33 +102,39 @@ class SparseWeights(Weights):
     def _active(self) -> Tensor | None:
         return None if self.state.active is None else self.state.active[:, None]
 
-    def _sized(self, index: Tensor, amount: Tensor, hits: Tensor | float) -> Tensor:
+    def _sized(self, index: Tensor, amount: Tensor, visitors: Tensor | float) -> Tensor:
         """`amount` times each entry's own step size, if it has one."""
         if self._visits is None or self.layout.step_sizes is None:
             return amount
-        return amount * self.layout.step_sizes.at(self._visits.at(index).clamp(min=1).to(amount.dtype), hits)
+        return amount * self.layout.step_sizes.at(self._visits.at(index).clamp(min=1).to(amount.dtype), visitors)
 
-    def _push(self, index: Tensor, amount: Tensor, hit: Tensor | float, live: Tensor | None) -> None:
+    def _push(self, index: Tensor, amount: Tensor, live: Tensor | None, visitors: Tensor | float = 0.0) -> None:
+        """Add to the weights, or to their pool if they are shared."""
         amount = amount.expand(index.shape)
         if not self.state.shared:
             amount = self._sized(index, amount, 1.0)
             amount = amount if live is None else torch.where(live, amount, NOTHING)
             self.state.accumulate(self.increments, index, amount)
             return
-        pairs = torch.stack([amount, torch.ones_like(amount) * hit], -1)
+        pairs = torch.stack([amount, torch.ones_like(amount) * visitors], -1)
         pairs = pairs if live is None else torch.where(live[..., None], pairs, NOTHING)
         self.state.accumulate(self._pool, index[:, :, None].expand(-1, -1, 2), pairs)
 
     def _settle(self, index: Tensor) -> None:
         """Move the pooled increments into the weights. It changes nothing where none are pooled."""
-        if not self.state.shared:
-            return
-        pooled = self._pool_index(index)
-        total, hits = self._pool.gather(1, pooled).view(*index.shape, 2).unbind(-1)
-        divisor = hits.clamp(min=1) if isinstance(self.features, Table) else self._envs[:, None]
-        moved = self.at(index) + self._sized(index, total / divisor, divisor)
+        self._land(index, self._pooled(index)[0] / self._envs[:, None])
+
+    def _pooled(self, index: Tensor) -> Sequence[Tensor]:
+        """The summed increments, and the visitors."""
+        return self._pool.gather(1, self._pool_index(index)).view(*index.shape, 2).unbind(-1)
+
+    def _land(self, index: Tensor, change: Tensor) -> None:
+        moved = self.at(index) + change
         self.flat.scatter_(1, self.state.by_learner(index), self.state.by_learner(moved))
-        self._pool.scatter_(1, pooled, 0.0)
+        self._empty_pool(index)
+
+    def _empty_pool(self, index: Tensor) -> None:
+        self._pool.scatter_(1, self._pool_index(index), 0.0)
 
     def _pool_index(self, index: Tensor) -> Tensor:
         return self.state.by_learner(index)[:, :, None].expand(-1, -1, 2)
@@ -141,47 +147,48 @@ def zeroed(*columns: Tensor) -> Sequence[Tensor]:
 class SparseTrace(Trace):
     """Keeps z for each entry. Under update="episode" it also keeps the increment earned so far, as the weights do."""
 
+    FORMS = 1  # of z, which are an entry's first columns. The first is z itself, and the last moves the weights
+
     def __init__(self, weights: SparseWeights, kind: str, active: int) -> None:
         self._weights, self._kind = weights, kind
         self._deferred = weights.update == "episode"
-        columns = 2 + weights.state.shared if self._deferred else 1
+        columns = self.FORMS + 1 if self._deferred else self.FORMS
         self._entries = new_entries(weights.state, weights.size, columns, active)
         self._resolution = torch.finfo(weights.state.dtype).eps / 2
 
     def mark(self, obs: Tensor, action: Tensor | None = None, by: Tensor | float = 1.0) -> None:
-        weights, amount = self._weights, self._weights.column(by)
+        amount = self._weights.column(by)
 
-        def marked(z: Tensor, *rest: Tensor) -> list[Tensor]:
-            z = z + amount if self._kind == "accumulating" else amount.expand_as(z)
-            return [z, *rest[:1], *map(torch.ones_like, rest[1:])]
+        def marked(z: Tensor, *pending: Tensor) -> list[Tensor]:
+            return [z + amount if self._kind == "accumulating" else amount.expand_as(z), *pending]
 
-        for other in range(weights.actions if self._kind == "clearing" and action is not None else 0):
-            for entry in weights.index(obs, torch.full_like(action, other)).unbind(1):  # type: ignore[arg-type]
-                self._entries.visit(entry, _without_z)
-        for entry in weights.visit(obs, action).unbind(1):
+        self._clear_actions(obs, action)
+        for entry in self._weights.visit(obs, action).unbind(1):
             self._entries.visit(entry, marked)
 
     def update(self, by: Tensor, decay: Tensor | float) -> None:
         amount, factor = self._weights.column(by), self._weights.column(decay)
 
-        def decayed(z: Tensor) -> list[Tensor]:
-            return [self._scaled(z, factor)]
+        def earn(index: Tensor, live: Tensor, *columns: Tensor) -> list[Tensor]:
+            *forms, pending = columns
+            earned = torch.where(forms[-1] != 0, pending + amount * forms[-1], pending)
+            return [*self._scaled(forms, factor), earned]
 
-        def earn(index: Tensor, live: Tensor, z: Tensor, pending: Tensor, *hit: Tensor) -> list[Tensor]:
-            return [*decayed(z), torch.where(z != 0, pending + amount * z, pending), *hit]
+        def increment(index: Tensor, *forms: Tensor) -> Increment:
+            return amount * forms[-1], 0.0
 
         if self._deferred:
             self._entries.each(earn)
         else:
-            self._weights.add_each(self._entries, lambda _, z: (amount * z, _hit(z)), decayed)
+            self._weights.add_each(self._entries, increment, lambda *forms: self._scaled(forms, factor))
 
     def scale(self, factor: Tensor) -> None:
         column = self._weights.column(factor)
-        self._entries.each(lambda index, live, z, *rest: [self._scaled(z, column), *rest], factor != 1)
+        self._entries.each(lambda index, live, *columns: self._scaled(columns, column), factor != 1)
 
     def cut(self, where: Tensor) -> None:
         if self._deferred:
-            self._entries.each(lambda index, live, *columns: _without_z(*columns), where)
+            self._entries.each(lambda index, live, *columns: self._without_z(*columns), where)
         else:
             self._entries.clear(where)
 
@@ -198,14 +205,21 @@ class SparseTrace(Trace):
 
     def end_episode(self, done: Tensor) -> None:
         if self._deferred:
-            self._weights.add_each(self._entries, lambda _, z, pending, *hit: (pending, 1.0), zeroed, done)
+            self._weights.add_each(self._entries, lambda _, *columns: (columns[-1], 0.0), zeroed, done)
         else:
             self._entries.clear(done)
 
-    def _scaled(self, z: Tensor, factor: Tensor) -> Tensor:
-        z = z * factor
-        return torch.where(z.abs() < self._resolution, 0, z)
+    def _clear_actions(self, obs: Tensor, action: Tensor | None) -> None:
+        if self._kind != "clearing" or action is None:
+            return
+        for other in range(self._weights.actions):
+            for entry in self._weights.index(obs, torch.full_like(action, other)).unbind(1):
+                self._entries.visit(entry, self._without_z)
 
+    def _scaled(self, columns: Sequence[Tensor], factor: Tensor) -> list[Tensor]:
+        forms = [form * factor for form in columns[: self.FORMS]]
+        negligible = forms[0].abs() < self._resolution
+        return [*(torch.where(negligible, 0, form) for form in forms), *columns[self.FORMS :]]
 
-def _without_z(z: Tensor, *rest: Tensor) -> list[Tensor]:
-    return [torch.zeros_like(z), *rest]
+    def _without_z(self, *columns: Tensor) -> list[Tensor]:
+        return [*zeroed(*columns[: self.FORMS]), *columns[self.FORMS :]]

@@ -10,6 +10,11 @@ KINDS = ("accumulating", "replacing", "clearing")
 
 
 class Trace:
+    def learn(self, obs: Tensor, action: Tensor, weight: Tensor | float, by: Tensor, decay: Tensor) -> None:
+        """`mark` by `weight`, and then `update`."""
+        self.mark(obs, action, weight)
+        self.update(by, decay)
+
     def mark(self, obs: Tensor, action: Tensor | None = None, by: Tensor | float = 1.0) -> None:
         """z += by * gradient. A replacing trace sets the active weights' z to `by`.
 
@@ -54,14 +59,10 @@ class OneStepTrace(Trace):
     def update(self, by: Tensor, decay: Tensor | float) -> None:
         while self._marks:
             obs, action, z = self._marks.pop(0)
-            self._weights.add(obs, action, by=by * z, hit=_hit(z) if isinstance(z, Tensor) else min(abs(z), 1.0))
+            self._weights.add(obs, action, by=by * z)
 
     def scale(self, factor: Tensor) -> None:
         pass
 
     def cut(self, where: Tensor) -> None:
         pass
-
-
-def _hit(z: Tensor) -> Tensor:
-    return z.abs().clamp(max=1)

@@ -1,3 +1,5 @@
+"""Arrays of weights, as a rule sees them: read at an observation, add at an observation."""
+
 import contextlib
 import math
 from collections.abc import Callable, Iterator
@@ -8,6 +10,7 @@ from torch import Tensor
 
 from torchtd.errors import SettingError
 from torchtd.features import Features
+from torchtd.memory.shares import Origins
 from torchtd.ops.primitives import in_range
 from torchtd.ops.state import State
 from torchtd.schedules import VisitDecay
@@ -31,8 +34,8 @@ class Layout(NamedTuple):
 class Weights:
     """Each learner's weights: one for each feature, or for each feature and action, or a network's."""
 
-    def __init__(self, layout: Layout) -> None:
-        self.layout = layout
+    def __init__(self, layout: Layout, origins: Origins) -> None:
+        self.layout, self.origins = layout, origins
         self.state, self.features, self.count, self.actions, init, self.update, self.allowed, _ = layout
         state = self.state
         self.shape = (self.count, self.actions) if self.actions and self.features.linear else (self.count,)
@@ -66,22 +69,31 @@ class Weights:
         *,
         by: Tensor | float,
         where: Tensor | None = None,
-        hit: Tensor | float = 1.0,
+        share: Tensor | None = None,
     ) -> None:
         """Add `by` times the value's gradient, for the environments in `where` or for all.
 
-        A shared table counts it as `hit` of a visit, from 0 to 1.
+        A shared table scales it by `share`, which by default is that of the visit that `obs` comes from.
         """
-        state, outer = self.state, self.state.active
-        state.active = outer if where is None else state.masked(where)
-        self._add(obs, action, self.column(by), hit)
-        state.active = outer
+        with self.only(where):
+            self._add(obs, action, self.column(by))
+
+    def add_with_correction(self, obs: Tensor, by: Tensor, next_obs: Tensor, correction: Tensor, where: Tensor) -> None:
+        """The two terms of gradient TD. The `correction`, added in `where`, must vanish at the fixed point."""
+        self.add(obs, by=by)
+        self.add(next_obs, by=correction, where=where)
+
+    def share(self, obs: Tensor, action: Tensor | None = None) -> Tensor:
+        """What a visit that is made now counts for: 1, unless other environments visit the same entry of a table."""
+        return self.column(1.0)[:, 0]
 
     @contextlib.contextmanager
-    def adding(self, obs: Tensor, action: Tensor | None, by: Tensor, hit: float = 0.0) -> Iterator[None]:
-        """`add`, as a part of the update that the block makes: a shared table averages the two as one."""
-        self.add(obs, action, by=by)
+    def only(self, lanes: Tensor | None) -> Iterator[None]:
+        """Within the block, the other environments neither visit nor change anything."""
+        state, outer = self.state, self.state.active
+        state.active = outer if lanes is None else state.masked(lanes)
         yield
+        state.active = outer
 
     def terms(self, obs: Tensor, action: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """The value's gradient, as places in `flat` and the slope at each: both [env, k]."""
@@ -97,7 +109,7 @@ class Weights:
             return torch.full((state.lanes, 1), number, dtype=state.dtype, device=state.device)
         return number.to(state.dtype).expand(state.lanes)[:, None]
 
-    def _add(self, obs: Tensor, action: Tensor | None, amount: Tensor, hit: Tensor | float) -> None:
+    def _add(self, obs: Tensor, action: Tensor | None, amount: Tensor) -> None:
         raise NotImplementedError
 
     def _read_all(self, obs: Tensor) -> Tensor:

@@ -40,8 +40,9 @@ class DoubleQ(Rule):
         following = torch.where(heads[:, None], two, one).gather(1, best[:, None])[:, 0]
         value = torch.where(heads, first.read(t.obs, t.action), second.read(t.obs, t.action))
         step = self.alpha * (t.reward + t.discount * following - value)
-        first.add(t.obs, t.action, by=step, where=heads)
-        second.add(t.obs, t.action, by=step, where=~heads)
+        for estimate, chosen in (first, heads), (second, ~heads):
+            with estimate.only(chosen):
+                estimate.add(t.obs, t.action, by=step)
 
     def finish(self, values: Weights, first: Weights, second: Weights) -> None:
         # The mean of two networks' weights is not the mean of their values.

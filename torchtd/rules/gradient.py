@@ -28,10 +28,9 @@ class TDC(Targeted):
     def update(self, t: Transition, values: Weights, expected_error: Weights) -> None:
         ratio, expected = self.ratio(t, values), expected_error.read(t.obs)
         error = t.reward + t.discount * values.read(t.next_obs) - values.read(t.obs)
-        moved = (t.next_obs != t.obs).reshape(len(error), -1).any(1)
-        # Averaged apart in a shared table, the two terms would lose their balance, and GTD2 its fixed point.
-        with values.adding(t.obs, None, self.alpha * ratio * self.along_features(error, expected), hit=1.0):
-            values.add(t.next_obs, by=-self.alpha * ratio * t.discount * expected, where=~t.terminated, hit=moved)
+        change = self.alpha * ratio * self.along_features(error, expected)
+        correction = -self.alpha * ratio * t.discount * expected
+        values.add_with_correction(t.obs, change, t.next_obs, correction, where=~t.terminated)
         expected_error.add(t.obs, by=self.beta * ratio * (error - expected))
 
 

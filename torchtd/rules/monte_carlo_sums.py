@@ -6,16 +6,16 @@ import torch
 from torch import Tensor
 
 from torchtd.memory.memory import Memory
-from torchtd.memory.sparse import SparseWeights, zeroed
+from torchtd.memory.sparse import Increment, SparseWeights, zeroed
 from torchtd.ops.primitives import when
 from torchtd.rules.base import Transition
 
 
 class TableSums:
-    """An episode's updates to one entry add up to `returns - share * value`.
+    """An episode's updates to one entry add up to `returns - replaced * value`.
 
-    So each entry keeps `share`, the part of its old value that the episode replaces; `returns`, its weighted returns
-    so far; and `credit`, the weight that the next reward has in those.
+    So each entry keeps `replaced`, the part of its old value that the episode replaces; `returns`, its weighted
+    returns so far; and `credit`, the weight that the next reward has in those.
     """
 
     def __init__(self, new: Memory, averaging: bool, first_visit: bool) -> None:
@@ -26,30 +26,31 @@ class TableSums:
 
     def learn(self, t: Transition, step_size: Tensor | None, gamma: Tensor) -> None:
         values, episode, sums = self._values, self._episode, self._sums
-        alpha = values.column(1.0 if step_size is None else step_size)
+        alpha = values.column(1.0 if step_size is None else step_size * values.share(t.obs, t.action))
         one_by_one = step_size is not None and values.update == "step"
 
-        def visit(credit: Tensor, returns: Tensor, share: Tensor) -> Sequence[Tensor]:
+        def visit(credit: Tensor, returns: Tensor, replaced: Tensor) -> Sequence[Tensor]:
             # Updates run from the last visit to the first, so the earlier visits scale down this one's.
-            weight = alpha * (1 - share) if one_by_one else alpha
+            weight = alpha * (1 - replaced) if one_by_one else alpha
             if self._first_visit:
-                weight = torch.where(share != 0, 0, weight)
-            return credit + weight, returns, share + weight
+                weight = torch.where(replaced != 0, 0, weight)
+            return credit + weight, returns, replaced + weight
 
-        def collect(index: Tensor, live: Tensor, credit: Tensor, returns: Tensor, share: Tensor) -> Sequence[Tensor]:
+        def collect(index: Tensor, live: Tensor, credit: Tensor, returns: Tensor, replaced: Tensor) -> Sequence[Tensor]:
             later = credit * gamma[:, None]
             negligible = later.abs() < torch.finfo(later.dtype).tiny  # subnormal numbers are slow
-            return torch.where(negligible, 0, later), torch.where(live, returns + credit * gain, returns), share
+            return torch.where(negligible, 0, later), torch.where(live, returns + credit * gain, returns), replaced
 
-        def increment(index: Tensor, credit: Tensor, returns: Tensor, share: Tensor) -> tuple[Tensor, float]:
+        def increment(index: Tensor, credit: Tensor, returns: Tensor, replaced: Tensor) -> Increment:
             if not sums:
-                return returns - share * values.at(index), 1.0
+                # Episodes that end together replace no more than the whole value, as they would one after another.
+                return returns - replaced * values.at(index), replaced if one_by_one else 0.0
             return (sums[0].at(index) / sums[1].at(index) - values.at(index)).to(returns.dtype), 1.0
 
-        def count(index: Tensor, live: Tensor, credit: Tensor, returns: Tensor, share: Tensor) -> Sequence[Tensor]:
-            for total, amount in zip(sums, (returns, share), strict=True):
+        def count(index: Tensor, live: Tensor, credit: Tensor, returns: Tensor, replaced: Tensor) -> Sequence[Tensor]:
+            for total, amount in zip(sums, (returns, replaced), strict=True):
                 total.add(index, amount, live)
-            return credit, returns, share
+            return credit, returns, replaced
 
         def finish(done: Tensor) -> None:
             if sums:

@@ -46,10 +46,9 @@ class TraceRule(Rule):
         following, value = self.bootstrap(t, values), values.read(t.obs, t.action)
         error = t.reward + t.discount * following - value
         if isinstance(trace, _TrueOnline):
-            trace.learn(t, self.alpha, self.gamma * self.lam, error, value, following)
+            trace.correct(t, self.alpha, self.gamma * self.lam, error, value, following)
         else:
-            trace.mark(t.obs, t.action, weight)
-            trace.update(by=self.alpha * error, decay=self.gamma * self.lam)
+            trace.learn(t.obs, t.action, weight, by=self.alpha * error, decay=self.gamma * self.lam)
         return error
 
 
@@ -60,16 +59,20 @@ class _TrueOnline(Trace):
         new.require_linear("trace='true-online'")
         if new.values.update != "step" or new.values.layout.step_sizes:
             raise SettingError("trace='true-online' needs update='step', and one alpha for all the weights")
-        self._values, self._z, self._expected = new.values, new.trace(), new.variable()
+        self._values, self._z = new.values, new.trace()
+        # In a shared table most of a value's drift is the other environments' doing, and feeding it back is unstable.
+        self._expected = None if new.tabular and new.values.state.shared else new.variable()
 
     def cut(self, where: Tensor) -> None:
         self._z.cut(where)
 
-    def learn(
+    def correct(
         self, t: Transition, alpha: Tensor, decay: Tensor, error: Tensor, value: Tensor, following: Tensor
     ) -> None:
-        drift = value - self._expected.get()
         self._z.mark(t.obs, t.action, 1 - alpha * self._z.read(t.obs, t.action))
-        with self._values.adding(t.obs, t.action, -alpha * drift):
-            self._z.update(alpha * (error + drift), decay)
-        self._expected.set(torch.where(t.done, 0, following))
+        if self._expected:
+            drift = value - self._expected.get()
+            self._expected.set(torch.where(t.done, 0, following))
+            self._values.add(t.obs, t.action, by=-alpha * drift)
+            error = error + drift
+        self._z.update(alpha * error, decay)

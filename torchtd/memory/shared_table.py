@@ -1,0 +1,114 @@
+"""A table that several environments learn in together.
+
+A visit counts as 1 / (the environments that visit its entry in that step). That share is fixed when the visit is made,
+and goes with the update to wherever it lands. A divisor that was worked out at the landing would depend on what had
+happened since, such as an ending or a ratio, and would move the values that the rule settles on.
+"""
+
+import torch
+from torch import Tensor
+
+from torchtd.memory.sparse import SparseTrace, SparseWeights
+from torchtd.memory.weights import NOTHING
+
+
+class SharedTable(SparseWeights):
+    def share(self, obs: Tensor, action: Tensor | None = None) -> Tensor:
+        index = self.index(obs, action)
+        self._push(index, self.column(NOTHING), self._active(), visitors=1.0)
+        visitors = self._pooled(index)[1].clamp(min=1)
+        self._empty_pool(index)
+        return self._sized(index, 1 / visitors, visitors)[:, 0]
+
+    def visit_share(self, obs: Tensor, action: Tensor | None) -> Tensor:
+        """The share of the visit that `obs` comes from, which may be a new one."""
+        carried = self.origins.carried(obs, self)
+        if carried is not None:
+            return carried
+        self.visit(obs, action)
+        return self.share(obs, action)
+
+    def add(
+        self,
+        obs: Tensor,
+        action: Tensor | None = None,
+        *,
+        by: Tensor | float,
+        where: Tensor | None = None,
+        share: Tensor | None = None,
+    ) -> None:
+        if share is None:
+            share = self.origins.carried(obs, self)
+        if share is None:
+            with self.only(where):
+                index = self.visit(obs, action)
+            if self.update == "step":
+                self._add_mean(index, self.column(by), where)
+                return
+            share = self.share(obs, action)
+        with self.only(where):
+            self._add_at(self.index(obs, action), self.column(by) * share[:, None])
+
+    def add_with_correction(self, obs: Tensor, by: Tensor, next_obs: Tensor, correction: Tensor, where: Tensor) -> None:
+        """By shares, the corrections from a state's many predecessors would add up and diverge, so they join its mean.
+
+        That leaves the fixed point alone, because an environment's own outcome never changes the divisor of its `by`.
+        """
+        if self.update != "step":
+            super().add_with_correction(obs, by, next_obs, correction, where)
+            return
+        here = self.visit(obs, None)
+        self._push(here, self.column(by), self._active(), visitors=1.0)
+        with self.only(where):
+            there = self.visit(next_obs, None)
+            self._push(there, self.column(correction), self._active(), visitors=there != here)
+        self._settle_mean(there)
+        self._settle_mean(here)
+
+    def _add_mean(self, index: Tensor, amount: Tensor, where: Tensor | None) -> None:
+        """Count the visitors while their increments are summed, which saves a pass over the environments."""
+        if where is not None:  # the others still count, since `where` may depend on the outcome
+            amount = torch.where(where[:, None], amount, NOTHING)
+        self._push(index, amount, self._active(), visitors=1.0)
+        self._settle_mean(index)
+
+    def _settle_mean(self, index: Tensor) -> None:
+        total, visitors = self._pooled(index)
+        visitors = visitors.clamp(min=1)
+        self._land(index, self._sized(index, total / visitors, visitors))
+
+    def _settle(self, index: Tensor) -> None:
+        total, visitors = self._pooled(index)
+        self._land(index, total / visitors.clamp(min=1))
+
+
+class SharedTableTrace(SparseTrace):
+    """Beside z, it keeps z with each visit scaled by its share, which is what moves the weights."""
+
+    _weights: SharedTable
+    FORMS = 2
+
+    def learn(self, obs: Tensor, action: Tensor, weight: Tensor | float, by: Tensor, decay: Tensor) -> None:
+        # The new visit lands as a one-step rule's does, so that λ = 0 has the same bits in a sweep as alone.
+        table = self._weights
+        self._clear_replaced(obs, action)
+        table.add(obs, action, by=by * weight)
+        self.update(by, decay)
+        self._mark_by(table.index(obs, action), weight * decay, table.share(obs, action))
+
+    def mark(self, obs: Tensor, action: Tensor | None = None, by: Tensor | float = 1.0) -> None:
+        self._clear_replaced(obs, action)
+        self._mark_by(self._weights.index(obs, action), by, self._weights.visit_share(obs, action))
+
+    def _clear_replaced(self, obs: Tensor, action: Tensor | None) -> None:
+        self._clear_actions(obs, action)
+        if self._kind != "accumulating":
+            self._entries.visit(self._weights.index(obs, action)[:, 0], self._without_z)
+
+    def _mark_by(self, index: Tensor, by: Tensor | float, share: Tensor) -> None:
+        amount = self._weights.column(by)
+
+        def marked(z: Tensor, shared: Tensor, *pending: Tensor) -> list[Tensor]:
+            return [z + amount, shared + amount * share[:, None], *pending]
+
+        self._entries.visit(index[:, 0], marked)
