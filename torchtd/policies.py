@@ -12,7 +12,7 @@ from torchtd.config.component import Component, derived, require_single, setting
 from torchtd.config.grid import repeated
 from torchtd.config.sweep import Setting, Varying
 from torchtd.envs import Environment
-from torchtd.envs.racetrack.outcomes import Outcomes
+from torchtd.envs.task import FiniteTask
 from torchtd.errors import SettingError
 from torchtd.ops.noise import Noise
 from torchtd.ops.portable_math import MOST_HALVINGS, exp2_neg
@@ -46,8 +46,9 @@ class Policy(Component):
     def fixed(self, values: Tensor) -> "Fixed":
         """This policy on action values [observation, action] that no longer change."""
         require_single(self, "fixed()")
-        for name in (name for name, part in vars(self).items() if isinstance(part, Varying)):
-            raise SettingError(f"{name} must be one number to fix a policy, got {getattr(self, name)!r}")
+        for name, part in vars(self).items():
+            if isinstance(part, Varying):
+                raise SettingError(f"{name} must be one number to fix a policy, got {part!r}")
         values = torch.as_tensor(values).double().cpu()
         if values.dim() != 2 or not values.numel():
             raise SettingError(f"values must be one learner's, [observation, action]; got shape {list(values.shape)}")
@@ -157,7 +158,9 @@ class Fixed(Policy):
         if table.ndim != 2 or table.dtype.kind not in "biuf" or not table.size:
             raise SettingError("policy must be probabilities [observation, action], or one action for each observation")
         totals = table.sum(1, dtype=np.float64)
-        for row in np.flatnonzero(~(np.abs(totals - 1) < 1e-5) | (table < 0).any(1))[:1]:
+        sound = (np.abs(totals - 1) < 1e-5) & (table >= 0).all(1)
+        if not sound.all():
+            row = sound.argmin()
             raise SettingError(f"policy probabilities must be at least 0 and sum to 1, but row {row} is {table[row]}")
         table = table / totals[:, None]
         vars(self).update(
@@ -211,7 +214,7 @@ def check_fixed(policy: Policy | None, n_actions: int, caller: str) -> None:
         )
 
 
-def within_available(policy: Policy | None, env: Environment | Outcomes) -> Policy | None:
+def within_available(policy: Policy | None, env: Environment | FiniteTask) -> Policy | None:
     """A policy that does not look at the values, held to the actions that `env` has in each state."""
     if env.available is None or policy is None:
         return policy
@@ -219,6 +222,21 @@ def within_available(policy: Policy | None, env: Environment | Outcomes) -> Poli
         return Fixed(evenly(env.available, torch.float64))
     if isinstance(policy, Fixed) and len(policy.probabilities) == env.n_observations:
         barred = ~env.available.cpu().numpy()
-        for obs, action in np.argwhere(policy.table(env.n_observations, env.n_actions) * barred)[:1]:
+        taken = np.argwhere((policy.table(env.n_observations, env.n_actions) > 0) & barred)
+        if len(taken):
+            obs, action = taken[0]
             raise SettingError(f"policy takes action {action} at observation {obs}, where it is not available")
     return policy
+
+
+def sees_states(policy: Policy, task: FiniteTask) -> bool:
+    """Whether a table is over the task's states, as `td.solve` gives, where the learner would see less."""
+    return isinstance(policy, Fixed) and task.n_observations != task.n_states == len(policy.probabilities)
+
+
+def table_by_state(policy: Policy, task: FiniteTask) -> np.ndarray:
+    """The chance of each action, [state, action]."""
+    policy = within_available(policy, task) or policy
+    if task.observations is None or sees_states(policy, task):
+        return policy.table(task.n_states, task.n_actions)
+    return policy.table(task.n_observations, task.n_actions)[task.observations]

@@ -164,7 +164,7 @@ def test_greedy_returns_of_half_trained_learners_against_stepping_back(crash, ho
         [td.evaluate(task, policy, max_episode_steps=horizon).start_value for policy in policies]
         for task in (env, finishing)
     ]
-    for task in env.outcomes(), env.model():
+    for task in env.compact_model(), env.model():
         found = greedy_returns(task, lambda learners, states: best[learners, states], np.arange(3), horizon)
         assert_allclose(found, expected, rtol=1e-9, atol=1e-9)
 
@@ -174,3 +174,78 @@ def test_the_optimal_policy_takes_only_available_actions():
         state=[0, 0], action=[0, 1], next_state=0, reward=-1, terminated=True, available=[[False, True]]
     )
     assert td.solve(env).policy.probabilities.tolist() == [[0, 1]]
+
+
+def greedy(env, tables, horizon=None, gamma=1.0):
+    tables = np.asarray(tables)
+    learners = np.arange(len(tables))
+    return greedy_returns(env.compact_model(), lambda learner, obs: tables[learner, obs], learners, horizon, gamma)
+
+
+@pytest.mark.parametrize("copies", [1, 3])
+def test_a_long_corridor_gives_its_true_return_and_standing_still_looks_no_better(copies):
+    env = td.envs.GridWorld("S" + "." * 1199 + "G")
+    right, up, either_way = (np.tile(row, (1200, 1)) for row in ([0, 1, 0, 0], [1, 0, 0, 0], [0, 1, 0, 1]))
+    expected = [[-1200, -2400, -1200 * 1201], [1, 0, 1]]
+    assert_allclose(greedy(env, [right, up, either_way] * copies), np.tile(expected, copies), rtol=1e-9)
+    assert_allclose(greedy(env, [right], gamma=0.9), [[-10], [1]])
+    assert_allclose(greedy(env, [right], horizon=1000), [[-1000], [0]])
+
+
+@pytest.mark.parametrize("gamma", [0.99, 1])
+@pytest.mark.parametrize("crash", ["restart", "stop"])
+def test_late_greedy_returns_on_a_track_are_the_same_alone_and_together(crash, gamma):
+    env = td.envs.Racetrack("S.......#\n#####...#\n#####FFF#", crash=crash, slip=0.4)
+    rng = np.random.default_rng(0)
+    ties = np.ones((env.n_observations, 9))
+    best = td.solve(env).policy.probabilities.numpy() > 0
+    tables = [ties, best, *(best | (rng.random((2, *ties.shape)) < 0.9))]
+    found = greedy(env, tables, gamma=gamma)
+    for table, ours in zip(tables, found.T, strict=True):
+        policy = td.EpsilonGreedy(0).fixed(table)
+        assert_allclose(ours, [td.evaluate(env.model(), policy, gamma=gamma).start_value, 1], rtol=1e-9)
+        assert greedy(env, [table], gamma=gamma)[:, 0].tolist() == ours.tolist()
+    limited = td.evaluate(env, td.Uniform(), gamma=gamma, max_episode_steps=50).start_value
+    assert greedy(env, [ties], 50, gamma)[0, 0] == pytest.approx(limited)
+
+
+@pytest.mark.parametrize("rows", [1, 40])
+def test_a_far_goal_is_reached_where_the_discount_hides_it(rows):
+    # The last cells' values differ by less than rounding. 40 rows are enough for sweeping.
+    env = td.envs.GridWorld(["S" + "." * 59 + "G"] * rows, gamma=0.5)
+    assert td.evaluate(env, td.solve(env).policy, gamma=1).start_value == pytest.approx(-60)
+
+
+@pytest.mark.parametrize("size", [300, 3000])
+def test_tiny_values_beside_huge_ones_in_a_task_that_mixes_fast(size):
+    # Two copies of a task, of which the first pays 1e40 times as much and can fall into the second.
+    rng = np.random.default_rng(0)
+    after, reward = rng.integers(size, size=(size, 2, 3)), rng.normal(size=(size, 2, 3))
+    v = np.zeros(size)
+    for _ in range(400):
+        v = (reward + 0.9 * v[after]).mean(2).max(1)
+    state, action, _ = np.indices((2 * size, 2, 3)).reshape(3, -1)
+    both = np.concatenate([after + size * (rng.random(after.shape) < 0.1), after + size]).ravel()
+    paid = np.concatenate([1e20 * reward, 1e-20 * reward]).ravel()
+    env = td.envs.FiniteMDP(state=state, action=action, next_state=both, reward=paid, probability=1 / 3, gamma=0.9)
+    solution = td.solve(env)
+    assert_allclose(solution.v[size:], 1e-20 * v, rtol=1e-9)
+    assert (solution.policy.probabilities[size:].numpy().argmax(1) == (reward + 0.9 * v[after]).mean(2).argmax(1)).all()
+
+
+def test_a_state_that_cannot_restart_is_not_blurred_by_those_that_do():
+    env = td.envs.Racetrack("S" + "." * 39 + "F", slip=0, min_speed=0, max_speed=1)
+    chances = np.zeros((env.n_observations, 9))
+    chances[:, 5], chances[:, 7] = 1 / 9, 8 / 9
+    sure = env.states[:, 1] > 35
+    chances[sure] = np.eye(9)[5]
+    assert_allclose(td.evaluate(env, chances, gamma=1).v[sure], env.states[sure, 1] - 40)
+
+
+def test_a_long_episode_in_a_large_tangle_is_refused(monkeypatch):
+    monkeypatch.setattr(linear, "MOST_WORK", 100)
+    state = np.arange(300) // 3
+    after = np.random.default_rng(0).integers(100, size=300)
+    env = td.envs.FiniteMDP(state=state, next_state=after, reward=-1, probability=1 / 3, gamma=1 - 1e-12)
+    with pytest.raises(td.NeverTerminates, match="too long for accurate values"):
+        td.evaluate(env)

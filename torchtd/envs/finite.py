@@ -10,6 +10,7 @@ from torch import Tensor
 from torchtd.config.component import derived, setting
 from torchtd.config.sweep import Setting
 from torchtd.envs.base import Environment, check_available
+from torchtd.envs.task import Transitions
 from torchtd.errors import SettingError
 from torchtd.ops.noise import Noise
 from torchtd.ops.sampling import Sampler
@@ -114,6 +115,14 @@ class FiniteMDP(Environment):
 
     def model(self) -> "FiniteMDP":
         return self
+
+    def transitions(self) -> Transitions:
+        pair = self.state if self.action is None else self.state * self.n_actions + self.action
+        ending = np.bincount(pair, self.probability * self.terminated)
+        reward = np.bincount(pair, self.probability * self.reward)
+        goes_on = ~self.terminated
+        first = np.append(0, np.bincount(pair[goes_on], minlength=len(reward)).cumsum())
+        return Transitions(first, self.next_state[goes_on], self.probability[goes_on], ending, reward)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -12,10 +12,9 @@ from torchtd.config.component import require_single
 from torchtd.config.sweep import is_number
 from torchtd.envs.base import Environment, model_of, time_limit, validate_env
 from torchtd.errors import SettingError
-from torchtd.exact.model import sees_states
 from torchtd.exact.projection import Prediction, measures
 from torchtd.features import Features
-from torchtd.policies import Uniform, as_policy, check_fixed
+from torchtd.policies import Uniform, as_policy, check_fixed, sees_states
 from torchtd.results.result import Result
 from torchtd.results.serialize import require_loaded
 from torchtd.rules import OffPolicyTD

@@ -4,14 +4,7 @@ import numpy as np
 from scipy import sparse
 from scipy.sparse import csgraph
 
-from torchtd.exact.model import Model
-
-
-def distances(moves: sparse.csr_array, targets: np.ndarray) -> np.ndarray:
-    """The fewest moves from each state to one of `targets`, a mask; infinity where there is no way."""
-    if not targets.any():
-        return np.full(len(targets), np.inf)
-    return csgraph.dijkstra(_graph(moves.T), indices=np.flatnonzero(targets), unweighted=True, min_only=True)
+from torchtd.exact.model import Model, as_graph, distances
 
 
 def can_reach(moves: sparse.csr_array, targets: np.ndarray) -> np.ndarray:
@@ -20,7 +13,7 @@ def can_reach(moves: sparse.csr_array, targets: np.ndarray) -> np.ndarray:
 
 def closed_loops(chain: Model) -> np.ndarray:
     """For each state of a task without actions, the number of the endless loop that it lies on, or -1."""
-    count, component = csgraph.connected_components(_graph(chain.moves), connection="strong")
+    count, component = csgraph.connected_components(as_graph(chain.moves), connection="strong")
     source, target = chain.moves.nonzero()
     leaks = np.zeros(count, bool)
     leaks[component[source[component[source] != component[target]]]] = True
@@ -28,9 +21,9 @@ def closed_loops(chain: Model) -> np.ndarray:
     return np.where(leaks[component], -1, component)
 
 
-def free_loops(model: Model) -> np.ndarray:
-    """[state, action]: the pairs on which a policy can stay for ever without any reward."""
-    free = ((model.reward == 0) & (model.ending == 0)).reshape(model.states, model.actions)
+def free_loops(model: Model, allowed: np.ndarray | bool = True) -> np.ndarray:
+    """[state, action]: the `allowed` pairs on which a policy can stay for ever without any reward."""
+    free = (model.reward == 0).reshape(model.states, model.actions) & ~model.ends & allowed
     while True:
         staying = free & ~model.may_leave(free.any(1))
         if (staying == free).all():
@@ -38,11 +31,11 @@ def free_loops(model: Model) -> np.ndarray:
         free = staying
 
 
-def surest_way(model: Model, goals: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The states from which a policy can be sure to take one of the pairs `goals`, and such a policy's actions."""
+def surest_way(model: Model, goals: np.ndarray, allowed: np.ndarray | bool = True) -> tuple[np.ndarray, np.ndarray]:
+    """The states from which `allowed` pairs can be sure to lead to one of the pairs `goals`, and such actions."""
     inside = np.ones(model.states, bool)
     while True:
-        safe = ~model.may_leave(inside) & inside[:, None]
+        safe = ~model.may_leave(inside) & inside[:, None] & allowed
         away = distances(model.under(safe.astype(np.float64)).moves, (goals & safe).any(1))
         if (np.isfinite(away) == inside).all():
             break
@@ -50,7 +43,7 @@ def surest_way(model: Model, goals: np.ndarray) -> tuple[np.ndarray, np.ndarray]
     pair, after = model.moves.nonzero()
     closer = away[after] < away[pair // model.actions]
     progress = np.bincount(pair, model.moves.data * closer, minlength=len(model.reward)).reshape(safe.shape)
-    return inside, np.where(safe, progress + 2 * goals, -1).argmax(1)
+    return inside, np.where(safe, np.where(goals, progress + 2, progress), np.where(allowed, -1, -2)).argmax(1)
 
 
 def layers_without_loops(model: Model, most: int) -> list[np.ndarray] | None:
@@ -65,8 +58,3 @@ def layers_without_loops(model: Model, most: int) -> list[np.ndarray] | None:
         waiting[earlier] -= counts
         layer = earlier[waiting[earlier] == 0]
     return layers if sum(map(len, layers)) == model.states else None
-
-
-def _graph(moves: sparse.sparray) -> sparse.csr_array:
-    moves = sparse.csr_array(moves)
-    return sparse.csr_array((moves.data, moves.indices.astype(np.int32), moves.indptr.astype(np.int32)), moves.shape)

@@ -1,17 +1,30 @@
-"""Solves the Bellman equation of a chain."""
+"""Solves the Bellman equation of a chain, v = r + moves @ v."""
 
+import contextlib
+import math
 from collections.abc import Callable
 
 import numpy as np
 from scipy import sparse
 from scipy.sparse import linalg
 
+from torchtd.errors import NeverTerminates
+from torchtd.exact.graphs import can_reach
+
 ALWAYS_FACTOR = 1_000  # states
 ROUNDS, ITERATIONS = 8, 100
+RESIDUAL = 1e-13  # that a state's equation may keep, relative to its own terms
+REFINEMENTS = 50  # enough for the whole range of float64
+LONG = 1e9  # expected steps; a solver that subtracts loses as many digits as that number has
+MOST_WORK = 10**8  # moves that `eliminate` may go through for one chain, in about ten seconds
+TINY = np.finfo(np.float64).tiny
+GOLDEN = (math.sqrt(5) - 1) / 2
+
+Solver = Callable[[np.ndarray], np.ndarray]  # from each state's reward to its value
 
 
-def bellman_solver(moves: sparse.csr_array) -> Callable[[np.ndarray], np.ndarray]:
-    """A function from r to the v with v = r + moves @ v.
+def bellman_solver(moves: sparse.csr_array) -> Solver:
+    """Its errors are small beside the largest value.
 
     Factoring suits tracks and walks, but fills in on a chain that mixes fast, which is where iteration converges.
     """
@@ -27,6 +40,85 @@ def bellman_solver(moves: sparse.csr_array) -> Callable[[np.ndarray], np.ndarray
         return factors.solve(reward)
 
     return solve
+
+
+def accurate_solver(moves: sparse.csr_array, leaving: np.ndarray) -> Solver:
+    """Each value's error is small beside what that state itself can collect. `leaving` is what a row lacks to 1."""
+    rough = bellman_solver(moves)
+    is_long = leaving.min() < 1 / LONG and not _ends_soon(rough, len(leaving))
+
+    def solve(reward: np.ndarray) -> np.ndarray:
+        values = None if is_long else _refined(rough, moves, reward)
+        if values is None:
+            values = eliminate(moves, leaving, reward[:, None], np.arange(len(reward)), MOST_WORK)[:, 0]
+        return values
+
+    return solve
+
+
+@np.errstate(all="ignore")  # a value may overflow
+def eliminate(
+    moves: sparse.csr_array, leaving: np.ndarray, rewards: np.ndarray, numbers: np.ndarray, most_work: float = math.inf
+) -> np.ndarray:
+    """The values under each column of `rewards`, by taking states out of the chain until none is left.
+
+    As in the method of Grassmann, Taksar and Heyman, no chance is ever subtracted, so episodes may last any time.
+    The order depends on the states' own `numbers`, so unconnected chains give the same bits together as alone.
+    """
+    columns, lots = np.column_stack([leaving, rewards]), numbers * GOLDEN % 1
+    rounds = []
+    while len(columns):
+        moves = sparse.csr_array(moves - sparse.diags_array(moves.diagonal()))
+        moves.sort_indices()
+        most_work -= moves.nnz
+        if most_work < 0:
+            raise NeverTerminates(
+                f"episodes last over {LONG:,.0f} steps, which is too long for accurate values in a task of this size; "
+                "use a lower gamma"
+            )
+        kept = _has_cheaper_neighbour(moves, lots)
+        gone = ~kept
+        onward, into = moves[gone][:, kept], moves[kept][:, gone]
+        moving_on = (columns[gone, 0] + onward @ np.ones(onward.shape[1])).clip(TINY)
+        onward.data /= moving_on.repeat(np.diff(onward.indptr))
+        collected = columns[gone] / moving_on[:, None]
+        rounds.append((kept, onward, collected[:, 1:]))
+        moves, columns, lots = moves[kept][:, kept] + into @ onward, columns[kept] + into @ collected, lots[kept]
+    values = columns[:, 1:]
+    for kept, onward, collected in reversed(rounds):
+        later, values = values, np.empty((len(kept), rewards.shape[1]))
+        values[kept], values[~kept] = later, collected + onward @ later
+    return values
+
+
+def _has_cheaper_neighbour(moves: sparse.csr_array, lots: np.ndarray) -> np.ndarray:
+    """Taking a state out joins each move into it to each move out. `lots` are fractions, which settle ties."""
+    outward, inward = np.diff(moves.indptr), np.bincount(moves.indices, minlength=len(lots))
+    cost = outward * inward + lots
+    source, target = np.arange(len(lots)).repeat(outward), moves.indices
+    first, second = np.minimum(source, target), np.maximum(source, target)
+    dearer = np.zeros(len(lots), bool)
+    dearer[np.where(cost[first] > cost[second], first, second)] = True
+    return dearer
+
+
+def _ends_soon(solve: Solver, states: int) -> bool:
+    with contextlib.suppress(RuntimeError):  # rounding made the system singular
+        steps = solve(np.ones(states))
+        return bool(steps.min() > 0 and steps.max() < LONG)
+    return False
+
+
+def _refined(solve: Solver, moves: sparse.csr_array, reward: np.ndarray) -> np.ndarray | None:
+    """Each round corrects the equations that are still off, on their own scale. None if some never come right."""
+    values = solve(reward)
+    for _ in range(REFINEMENTS):
+        residual = reward + moves @ values - values
+        off = np.abs(residual) > RESIDUAL * (np.abs(reward) + moves @ np.abs(values)) + TINY
+        if not off.any():
+            return values
+        values = np.where(can_reach(moves, reward != 0), values + solve(residual * off), 0)
+    return None
 
 
 @np.errstate(all="ignore")

@@ -1,32 +1,24 @@
 """A finite task as sparse matrices over its pairs of a state and an action."""
 
 import dataclasses
+import functools
 
 import numpy as np
 from scipy import sparse
+from scipy.sparse import csgraph
 
-from torchtd.envs import Environment, FiniteMDP, Racetrack
-from torchtd.envs.base import model_of
-from torchtd.envs.racetrack.outcomes import Outcomes
-from torchtd.envs.racetrack.physics import FINISHED
-from torchtd.policies import Fixed, Policy, within_available
-
-Task = FiniteMDP | Outcomes
-
-
-def task_of(env: Environment, caller: str) -> Task:
-    """The environment's model, or for a racetrack the same in brief."""
-    return (
-        env.outcomes() if isinstance(env, Racetrack) and type(env).model is Racetrack.model else model_of(env, caller)
-    )
+from torchtd.envs.task import FiniteTask
+from torchtd.envs.task import task_of as task_of
+from torchtd.policies import Policy
+from torchtd.policies import sees_states as sees_states
+from torchtd.policies import table_by_state as table_by_state
 
 
 @dataclasses.dataclass(frozen=True)
 class Model:
     """Pair s * actions + a is action a in state s. A task without actions has one.
 
-    A racetrack's restarts all lead to a hub: one more state, the last, which goes on to the start states in no time.
-    The model of a FiniteMDP never has one.
+    A task's restarts all lead to a hub: one more state, the last, which goes on to the start states in no time.
     """
 
     moves: sparse.csr_array  # [pair, state]: the chance of going on to each state
@@ -37,34 +29,44 @@ class Model:
     hub: bool = False
 
     @classmethod
-    def of(cls, mdp: Task) -> "Model":
-        if isinstance(mdp, Outcomes):
-            return cls._of_racetrack(mdp)
-        actions = max(mdp.n_actions, 1)
-        pair, on = mdp.state * actions + (0 if mdp.action is None else mdp.action), ~mdp.terminated
-        moves = sparse.csr_array(
-            (mdp.probability[on], (pair[on], mdp.next_state[on])), shape=(mdp.n_states * actions, mdp.n_states)
-        )
-        ending, reward = (np.bincount(pair, mdp.probability * column) for column in (mdp.terminated, mdp.reward))
-        return cls(moves, ending, reward, mdp.start, actions)
-
-    @classmethod
-    def _of_racetrack(cls, race: Outcomes) -> "Model":
-        (after, event, chances), hub = race.branches(), int(race.restarts)
-        start, ends = np.pad(race.start, (0, hub)), event == FINISHED
-        first = np.arange(0, after.size + 1, len(chances), dtype=np.int32)
-        moves = sparse.csr_array(((~ends * chances).ravel(), after.ravel(), first), (len(after), len(start)))
+    def of(cls, task: FiniteTask) -> "Model":
+        first, after, chance, ending, reward, restarts = task.transitions()
+        actions = max(task.n_actions, 1)
+        start = np.append(task.start, 0) if restarts else task.start
+        moves = sparse.csr_array((chance, after, first), (len(reward), len(start)))
         moves.sum_duplicates()
         moves.eliminate_zeros()
-        moves = sparse.vstack([moves, *[sparse.csr_array(start[None])] * (hub * race.n_actions)], format="csr")
-        ending, reward = (
-            np.pad(part @ chances, (0, hub * race.n_actions)) for part in (ends, np.array(race.rewards)[event])
-        )
-        return cls(moves, ending, reward, start, race.n_actions, race.restarts)
+        if restarts:
+            moves = sparse.vstack([moves, *[sparse.csr_array(start[None])] * actions], format="csr")
+            ending, reward = np.pad(ending, (0, actions)), np.pad(reward, (0, actions))
+        return cls(moves, ending, reward, start, actions, restarts)
 
     @property
     def states(self) -> int:
         return len(self.start)
+
+    @property
+    def own_states(self) -> int:
+        """Those of the task, without the hub."""
+        return self.states - 1 if self.hub else self.states
+
+    @property
+    def own_pairs(self) -> int:
+        return self.own_states * self.actions
+
+    @property
+    def ends(self) -> np.ndarray:
+        """[state, action]: whether the pair can terminate."""
+        return (self.ending > 0).reshape(self.states, self.actions)
+
+    @functools.cached_property
+    def steps_to_end(self) -> np.ndarray:
+        """The fewest moves from each state to one that can terminate."""
+        return distances(self.links(), self.ends.any(1))
+
+    def following(self, policy: Policy | None, task: FiniteTask) -> "Model":
+        """The chain that remains under a fixed policy. A task without actions needs none."""
+        return self if policy is None else self.under(table_by_state(policy, task))
 
     def under(self, policy: np.ndarray) -> "Model":
         """The task without actions that remains under a policy of probabilities [state, action]."""
@@ -86,14 +88,25 @@ class Model:
         links.sum_duplicates()
         return links
 
+    def stopping_at(self, pairs: np.ndarray) -> "Model":
+        """The task in which these pairs, a mask [state, action], terminate."""
+        going_on = sparse.diags_array((~pairs).ravel().astype(np.float64), format="csr")
+        return dataclasses.replace(self, moves=going_on @ self.moves, ending=np.where(pairs.ravel(), 1, self.ending))
+
     def among(self, states: np.ndarray) -> "Model":
         """What remains of a task without actions if it stops on leaving these states, of which the hub is not one."""
         return Model(self.moves[states][:, states], self.ending[states], self.reward[states], self.start[states], 1)
 
+    def leaving(self, states: np.ndarray) -> np.ndarray:
+        """In a task without actions, the chance that each of these states terminates or moves to any other."""
+        outside = np.ones(self.states)
+        outside[states] = 0
+        return (self.ending + self.moves @ outside)[states]
+
     def discounted(self, gamma: float) -> sparse.csr_array:
         """`moves` times the discount, which does not apply on leaving the hub."""
         moves = self.moves.copy()
-        moves.data[: moves.indptr[-1 - self.hub * self.actions]] *= gamma
+        moves.data[: moves.indptr[self.own_pairs]] *= gamma
         return moves
 
     def action_values(self, values: np.ndarray, gamma: float) -> np.ndarray:
@@ -111,13 +124,14 @@ class Model:
         return (self.moves @ (~inside).astype(np.float64) > 0).reshape(self.states, self.actions)
 
 
-def sees_states(policy: Policy, mdp: FiniteMDP | Outcomes) -> bool:
-    """Whether a table is over the model's states, as `td.solve` gives, where the learner would see less."""
-    return isinstance(policy, Fixed) and mdp.n_observations != mdp.n_states == len(policy.probabilities)
+def distances(moves: sparse.csr_array, targets: np.ndarray) -> np.ndarray:
+    """The fewest moves from each state to one of `targets`, a mask; infinity where there is no way."""
+    if not targets.any():
+        return np.full(len(targets), np.inf)
+    return csgraph.dijkstra(as_graph(moves.T), indices=np.flatnonzero(targets), unweighted=True, min_only=True)
 
 
-def table_by_state(policy: Policy, mdp: FiniteMDP | Outcomes) -> np.ndarray:
-    policy = within_available(policy, mdp) or policy
-    if mdp.observations is None or sees_states(policy, mdp):
-        return policy.table(mdp.n_states, mdp.n_actions)
-    return policy.table(mdp.n_observations, mdp.n_actions)[mdp.observations]
+def as_graph(moves: sparse.sparray) -> sparse.csr_array:
+    """With the 32-bit indices that `csgraph` takes."""
+    moves = sparse.csr_array(moves)
+    return sparse.csr_array((moves.data, moves.indices.astype(np.int32), moves.indptr.astype(np.int32)), moves.shape)

@@ -1,37 +1,82 @@
-"""Optimal values: by sweeping where that settles, and otherwise by policy iteration."""
+"""Optimal values and actions: by sweeping where that settles, and otherwise by policy iteration."""
+
+import dataclasses
 
 import numpy as np
 
 from torchtd.errors import NeverTerminates
 from torchtd.exact import graphs
 from torchtd.exact.chains import chain_values
+from torchtd.exact.linear import TINY
 from torchtd.exact.model import Model
 from torchtd.exact.value_iteration import Sweeper
 
-TIE = 1e-12  # action values this close, relative to the largest value, count as equal
+TIE = 1e-12  # action values this close to their state's best one, relative to it, count as equal
+CANCELLED = 1e-14  # as do those this close relative to the terms of the best one, which may cancel
+FADED = 1e-9  # a discount under which the end no longer shows in a state's value
 
 
-def optimal_values(model: Model, gamma: float) -> tuple[np.ndarray, np.ndarray]:
-    """The values, and [state, action] whether each action is a best one."""
-    own = slice(len(model.reward) - model.hub * model.actions)
+def optimum_of(model: Model, gamma: float) -> tuple[np.ndarray, np.ndarray]:
+    """The optimal values, and [state, action] whether the optimal policy takes each action."""
+    values, best = _optimal_values(model, gamma)
+    if gamma == 1:
+        hurried = np.isfinite(values)
+    elif gamma > 0 and gamma**model.states < FADED and model.ending.any():
+        hurried = np.isfinite(model.steps_to_end) & (gamma**model.steps_to_end < FADED)
+    else:
+        return values, best
+    counts_steps = gamma == 1 and np.ptp(model.reward[: model.own_pairs]) < -TIE * model.reward[0]
+    if counts_steps or (best[hurried].sum(1) == 1).all():
+        return values, best
+    return values, np.where(hurried[:, None], _soonest(model, best, values), best)
+
+
+def _optimal_values(model: Model, gamma: float) -> tuple[np.ndarray, np.ndarray]:
+    """The values, and [state, action] whether each action attains its state's."""
+    own = slice(model.own_pairs)
     # Where going on for ever is discounted or always costs, the Bellman equation has just one solution.
     one_solution = gamma < 1 or (model.reward[own][model.ending[own] == 0] < 0).all()
     if one_solution and (sweeper := Sweeper.of(model, gamma)):
         # From below, news of the end spreads through every layer in one sweep.
         values, settled = sweeper.settle(model.reward, 3 * sweeper.depth * min(model.reward.min(), 0))
-        q = model.action_values(values, gamma)
+        best, action = _best(model, values, gamma)
         if settled:
-            return values, _best(q, values)
-        if gamma < 1 or (graphs.closed_loops(model.taking(q.argmax(1))) < 0).all():
-            return _improve(model, gamma, q.argmax(1))
+            return values, best
+        if gamma < 1 or (graphs.closed_loops(model.taking(action)) < 0).all():
+            return _improve(model, gamma, action)[:2]
     # Start from a policy that terminates, or stays put for free. Improving it then keeps that so, where values exist.
-    ends = (model.ending > 0).reshape(model.states, model.actions)
-    free = graphs.free_loops(model) if gamma == 1 else np.zeros_like(ends)
-    return _improve(model, gamma, np.where(free.any(1), free.argmax(1), graphs.surest_way(model, ends | free)[1]))
+    free = graphs.free_loops(model) if gamma == 1 else np.zeros_like(model.ends)
+    surest = graphs.surest_way(model, model.ends | free)[1]
+    return _improve(model, gamma, np.where(free.any(1), free.argmax(1), surest))[:2]
 
 
-def _improve(model: Model, gamma: float, action: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    states = np.arange(model.states)
+def _soonest(model: Model, best: np.ndarray, values: np.ndarray) -> np.ndarray:
+    """Those of the `best` actions that end the episode in the fewest expected steps.
+
+    Where they cannot be sure to end it, coming to rest on a loop that is worth nothing counts as an end. Where they
+    cannot be sure of that either, all stay.
+    """
+    sure, action = graphs.surest_way(model, model.ends, best)
+    allowed = best
+    if not sure.all():
+        resting = graphs.free_loops(model, best & (values == 0)[:, None]) & ~sure[:, None]
+        resting[model.own_states :] = False
+        allowed = np.where(resting.any(1)[:, None], resting, best & ~(sure[:, None] & model.may_leave(sure)))
+        model = model.stopping_at(resting)
+        sure, action = graphs.surest_way(model, model.ends, allowed)
+    reward = np.where(allowed, -1.0, -np.inf)
+    reward[model.own_states :] = 0
+    steps, soonest, action = _improve(dataclasses.replace(model, reward=reward.ravel()), 1, action)
+    # Among very many steps one more is a tie too, and ties could then close a loop.
+    blurred = sure & (-steps * TIE > 0.1)
+    soonest[blurred] = action[blurred, None] == np.arange(model.actions)
+    return np.where(sure[:, None], soonest, best)
+
+
+def _improve(model: Model, gamma: float, action: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Policy iteration. It gives the values, the best actions, and the last policy."""
+    states, slack = np.arange(model.states), 1
+    tried: set[int] = set()
     while True:
         values = chain_values(model.taking(action), gamma)
         if np.isnan(values).any() or np.isposinf(values).any():
@@ -39,18 +84,23 @@ def _improve(model: Model, gamma: float, action: np.ndarray) -> tuple[np.ndarray
                 "at gamma=1 the optimal values are not defined: a policy that never terminates can keep collecting "
                 "reward; use gamma below 1"
             )
-        q = model.action_values(values, gamma)
-        best = _best(q, values)
+        policy = hash(action.tobytes())
+        if policy in tried:  # rounding makes equal policies take turns
+            slack, tried = 10 * slack, set()
+        tried.add(policy)
+        best, greediest = _best(model, values, gamma, slack)
         if best[states, action].all():
-            break
-        action = np.where(best[states, action], action, q.argmax(1))
-    if gamma == 1:
-        # Tied actions may close a loop on which the values are never collected. The policy that was found does not.
-        chain = model.under(best.astype(np.float64))
-        idle = (graphs.closed_loops(chain) >= 0) & np.isfinite(values) & (values != 0)
-        best = np.where(graphs.can_reach(chain.moves, idle)[:, None], action[:, None] == np.arange(model.actions), best)
-    return values, best
+            return values, best, action
+        action = np.where(best[states, action], action, greediest)
 
 
-def _best(q: np.ndarray, values: np.ndarray) -> np.ndarray:
-    return q >= q.max(1, keepdims=True) - TIE * np.abs(values[np.isfinite(values)]).max(initial=0)
+def _best(model: Model, values: np.ndarray, gamma: float, slack: int = 1) -> tuple[np.ndarray, np.ndarray]:
+    """[state, action]: whether each action ties with its state's highest; and that action."""
+    q = model.action_values(values, gamma)
+    action = q.argmax(1)
+    highest = q[np.arange(model.states), action]
+    margin = TIE * np.abs(highest) + TINY
+    if model.reward.min() < 0 < model.reward.max():
+        chain = model.taking(action)
+        margin = np.maximum(margin, CANCELLED * (np.abs(chain.reward) + gamma * (chain.moves @ np.abs(values))))
+    return q >= (highest - slack * margin)[:, None], action

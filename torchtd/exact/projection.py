@@ -11,19 +11,20 @@ from torch import Tensor
 
 from torchtd.config.grid import Grid
 from torchtd.envs.base import model_of
+from torchtd.envs.task import observed
 from torchtd.errors import NeverTerminates, SettingError
 from torchtd.exact import graphs
 from torchtd.exact.chains import chain_values
 from torchtd.exact.linear import bellman_solver
 from torchtd.exact.measures import Measure, by_group, distance, weighted_error
-from torchtd.exact.model import Model, table_by_state
+from torchtd.exact.model import Model
 from torchtd.exact.occupancy import long_run_shares
 from torchtd.exact.spans import Array, Span, dense, feature_matrix, is_partition, require_room, scaled_rows
 from torchtd.exact.values import MAX_HORIZON
 from torchtd.exact.visits import NEGLIGIBLE
 from torchtd.features.predict import AT_ONCE, values_at
-from torchtd.policies import Policy
-from torchtd.step.job import DECIDING, Components
+from torchtd.rules.targets import deciding_settings, target_of
+from torchtd.step.job import Components
 
 SINGULAR = 1e-12
 
@@ -33,19 +34,16 @@ class Prediction:
 
     def __init__(self, settings: Components, caller: str) -> None:
         assert settings.env is not None
-        env, rule, mdp = settings.env, settings.rule, model_of(settings.env, caller)
+        env, rule = settings.env, settings.rule
+        task = model_of(env, caller)
         self.settings, self.limit = settings, settings.max_episode_steps
         if self.limit is not None and self.limit > MAX_HORIZON:
             raise SettingError(f"{caller} takes a time limit of at most {MAX_HORIZON:,} steps, got {self.limit:,}")
         self.gamma = float(env.gamma if rule.gamma is None else rule.gamma)
-        self.seen = np.arange(mdp.n_states) if mdp.observations is None else mdp.observations
-        model, target = Model.of(mdp), getattr(rule, "target", None)
-
-        def under(policy: Policy | None) -> Model:
-            return model.under(table_by_state(policy, mdp)) if policy else model
-
-        self.acting = under(settings.policy)
-        self.target = under(target) if target else self.acting
+        self.seen = observed(task)
+        model, target = Model.of(task), target_of(rule, settings.policy)
+        self.acting = model.following(settings.policy, task)
+        self.target = self.acting if target is settings.policy else model.following(target, task)
         self.shares = long_run_shares(self.acting, self.limit)
         self.visited = np.flatnonzero(self.shares)
 
@@ -136,7 +134,7 @@ class Prediction:
 
 def measures(names: Sequence[str], grid: Grid, settings: Components, caller: str) -> dict[str, Measure]:
     """The root "ve" or "pbe" of all the learners of `grid`, each under its own settings."""
-    groups = list(grid.groups(np.arange(grid.size), *DECIDING))
+    groups = list(grid.groups(np.arange(grid.size), *deciding_settings(settings.rule)))
     found: dict[str, list[Measure]] = {name: [] for name in names}
     for group in groups:
         problem = Prediction(grid.pick(settings, int(group[0])), caller)

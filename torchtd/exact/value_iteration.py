@@ -4,7 +4,6 @@ import math
 
 import numpy as np
 
-from torchtd.exact import graphs
 from torchtd.exact.model import Model
 
 WORTHWHILE = 1_000  # states; fewer are solved faster by factoring
@@ -28,7 +27,7 @@ class Sweeper:
         """None where sweeping does not suit the task."""
         if model.states <= WORTHWHILE or not model.ending.any():
             return None
-        away = graphs.distances(model.links(), model.ending.reshape(model.states, -1).sum(1) > 0)
+        away = model.steps_to_end
         order = np.argsort(away, kind="stable")
         edges = np.flatnonzero(away[order[1:]] != away[order[:-1]]) + 1
         return cls(model, gamma, np.split(order, edges)) if len(edges) * LAYER <= model.states else None
@@ -45,9 +44,21 @@ class Sweeper:
                 # Each value on its own scale, since a chance of finishing can be tiny and still decide everything
                 if sweep % 4 == 3 and (np.abs(values - before) <= ROUNDING * np.abs(values)).all():
                     return values, True
-            change, earlier = np.abs(values - before).max(), change
-            close = bool(change <= 10 * ROUNDING * np.abs(values).max())
-            # Rewards of one sign never cancel, so there the small values will settle too.
-            if not change < earlier / 4 and not (close and reward.min() * reward.max() >= 0):
+            changes = np.abs(values - before)
+            change, earlier = changes.max(), change
+            if change < earlier / 4:
+                continue
+            if change > 10 * ROUNDING * np.abs(values).max():
                 break
-        return values, close
+            # Only small values still move. They will settle too, unless they are what is left where terms cancel.
+            if reward.min() < 0 < reward.max() and (changes <= 10 * ROUNDING * self._terms(values, rewards)).all():
+                return values, True
+        return values, False
+
+    def _terms(self, values: np.ndarray, rewards: list[np.ndarray]) -> np.ndarray:
+        """The size of the terms that add up to each value."""
+        sizes, terms = np.abs(values), np.empty(self._states)
+        for (states, _, moves), gain in zip(self._layers, rewards, strict=True):
+            best = (moves @ values + gain).reshape(-1, len(states)).argmax(0)
+            terms[states] = (moves @ sizes + np.abs(gain)).reshape(-1, len(states))[best, np.arange(len(states))]
+        return terms

@@ -13,10 +13,11 @@ from torchtd.config.grid import Grid, seed_axis
 from torchtd.config.sweep import Sweep, is_number
 from torchtd.envs import Environment
 from torchtd.envs.base import validate_env
+from torchtd.envs.task import FiniteTask, observed, task_of
 from torchtd.errors import NeverTerminates, SettingError, warn
 from torchtd.exact.chains import chain_values
-from torchtd.exact.model import Model, Task, table_by_state, task_of
-from torchtd.exact.optimal import optimal_values
+from torchtd.exact.model import Model
+from torchtd.exact.optimal import optimum_of
 from torchtd.features import Table
 from torchtd.policies import Fixed, Policy, as_policy, check_fixed
 from torchtd.rules import Rule
@@ -46,10 +47,10 @@ def evaluate(
     With `max_episode_steps`, a value counts only that many steps. Without it nothing is cut, even where the environment
     has a time limit, because those are the values that a TD rule learns.
     """
-    mdp, gamma = _task(env, gamma, "td.evaluate")
-    policy, model = as_policy(policy), Model.of(mdp)
-    check_fixed(policy, mdp.n_actions, "td.evaluate")
-    chain = model.under(table_by_state(policy, mdp)) if policy else model
+    task, gamma = _checked(env, gamma, "td.evaluate")
+    policy, model = as_policy(policy), Model.of(task)
+    check_fixed(policy, task.n_actions, "td.evaluate")
+    chain = model.following(policy, task)
     if max_episode_steps is not None:
         later = _values_within(chain, gamma, check_count("max_episode_steps", max_episode_steps, MAX_HORIZON) - 1)
         return _solution(model, chain.action_values(later, gamma)[:, 0], later, gamma, policy)
@@ -59,14 +60,17 @@ def evaluate(
 
 
 def solve(env: Environment, *, gamma: float | None = None) -> Solution:
-    """The optimal values, and the policy that takes each optimal action with equal chance."""
-    mdp, gamma = _task(env, gamma, "td.solve")
-    if not mdp.n_actions:
+    """The optimal values, and the policy that takes each optimal action with equal chance.
+
+    At gamma = 1 it takes only those of them that end the episode soonest.
+    """
+    task, gamma = _checked(env, gamma, "td.solve")
+    if not task.n_actions:
         return evaluate(env, gamma=gamma)
-    model = Model.of(mdp)
-    values, best = optimal_values(model, gamma)
+    model = Model.of(task)
+    values, best = optimum_of(model, gamma)
     _report_endless(values, model.start, "even the best policy never terminates")
-    best = _only_available(best[: mdp.n_states], mdp)
+    best = _only_available(best[: task.n_states], task)
     return _solution(model, values, values, gamma, Fixed(best / best.sum(1, keepdims=True)))
 
 
@@ -79,16 +83,16 @@ def optimum(env: Environment, *, gamma: float | None = None) -> "xarray.DataArra
     grid = Grid.over(settings, seed_axis(1))
     values = np.empty(grid.size)
     for variant, part in grid.variants(settings):
-        tasks: list[Any] = [part.pick(variant, task).env for task in range(part.size)]
-        values[part.numbers] = [solve(task, gamma=gamma).start_value for task in tasks]
+        envs: list[Any] = [part.pick(variant, place).env for place in range(part.size)]
+        values[part.numbers] = [solve(one, gamma=gamma).start_value for one in envs]
     return xarray.DataArray(values.reshape(grid.shape), grid.labels, grid.dims, "optimum").isel(seed=0, drop=True)
 
 
-def _only_available(best: np.ndarray, mdp: Task) -> np.ndarray:
+def _only_available(best: np.ndarray, task: FiniteTask) -> np.ndarray:
     """In the model, an action that is not available stands for its state's last one that is."""
-    if mdp.available is None:
+    if task.available is None:
         return best
-    available = mdp.available.numpy() if mdp.observations is None else mdp.available.numpy()[mdp.observations]
+    available = task.available.numpy()[observed(task)]
     last = available & (available.cumsum(1) == available.sum(1, keepdims=True))
     return (best & available) | (last & (best & ~available).any(1, keepdims=True))
 
@@ -102,7 +106,7 @@ def _values_within(chain: Model, gamma: float, steps: int) -> np.ndarray:
     return values
 
 
-def _task(env: Environment, gamma: float | None, caller: str) -> tuple[Task, float]:
+def _checked(env: Environment, gamma: float | None, caller: str) -> tuple[FiniteTask, float]:
     check_kind("env", env, Environment, "td.envs.Racetrack()")
     require_single(env, caller)
     validate_env(env)
@@ -123,14 +127,11 @@ def _report_endless(values: np.ndarray, start: np.ndarray, what: str) -> None:
             f"{what} on some episodes from start state {at_start[0]}, so at gamma=1 its value is not finite; "
             "use gamma below 1"
         )
-    message = (
-        f"{what} from {endless.sum():,} states, such as {endless.argmax()}: at gamma=1 their values are not finite"
-    )
-    warn(message)
+    warn(f"{what} from {endless.sum():,} states, such as {endless.argmax()}: at gamma=1 their values are not finite")
 
 
 def _solution(model: Model, values: np.ndarray, later: np.ndarray, gamma: float, policy: Policy | None) -> Solution:
     """`later` is the values one step on, which differ only under a time limit."""
-    starts, own = model.start > 0, model.states - model.hub
+    starts, own = model.start > 0, model.own_states
     q = None if policy is None else torch.from_numpy(model.action_values(later, gamma)[:own])
     return Solution(torch.from_numpy(values[:own]), q, policy, float(model.start[starts] @ values[starts]))

@@ -24,8 +24,8 @@ def by_stepping(step: Step, mass: np.ndarray, steps: int) -> tuple[np.ndarray, n
     return visits, mass
 
 
-def by_projecting(step: Step, mass: np.ndarray, steps: int) -> np.ndarray:
-    """The same visits, in fewer steps where episodes last: their chances soon keep to a subspace of few dimensions."""
+def by_projecting(step: Step, mass: np.ndarray, steps: int) -> tuple[np.ndarray, np.ndarray]:
+    """The same, in fewer steps where episodes last: their chances soon keep to a subspace of few dimensions."""
     strides = max(steps - LEAD_IN, 0) // STRIDE
     visits, mass = by_stepping(step, mass, steps - strides * STRIDE)
 
@@ -34,16 +34,19 @@ def by_projecting(step: Step, mass: np.ndarray, steps: int) -> np.ndarray:
             mass = step(mass)
         return mass
 
-    total = _sum_of_powers(stride, mass, strides) if mass.any() and BASIS < strides < MOST_STRIDES else None
-    return (
-        visits + (by_stepping(step, mass, strides * STRIDE) if total is None else by_stepping(step, total, STRIDE))[0]
-    )
+    powers = _powers(stride, mass, strides) if mass.any() and BASIS < strides < MOST_STRIDES else None
+    if powers is None:
+        later, last = by_stepping(step, mass, strides * STRIDE)
+    else:
+        total, last = powers
+        later = by_stepping(step, total, STRIDE)[0]
+    return visits + later, last
 
 
-def _sum_of_powers(stride: Step, mass: np.ndarray, count: int) -> np.ndarray | None:
-    """The sum of the first `count` terms of mass, stride(mass), ..., by Arnoldi's method; None if it is not accurate.
+def _powers(stride: Step, mass: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray] | None:
+    """The sum of the first `count` terms of mass, stride(mass), ..., and the next term; None if they are not accurate.
 
-    The long products use einsum, whose rounding does not depend on the number of threads.
+    This is Arnoldi's method. The long products use einsum, whose rounding does not depend on the number of threads.
     """
     basis, projected = np.empty((BASIS + 1, len(mass))), np.zeros((BASIS + 1, BASIS))
     scale = np.sqrt(np.square(mass).sum())
@@ -61,6 +64,8 @@ def _sum_of_powers(stride: Step, mass: np.ndarray, count: int) -> np.ndarray | N
                 terms, power = np.hstack([terms, power @ terms])[:, :count], power @ power
             # Each term leaves out its last coefficient times `rest`, and a chain never enlarges what was left out.
             if np.abs(terms[-1]).sum() * np.abs(rest).sum() <= TOLERANCE:
-                return np.einsum("vs,v->s", basis[:size], terms.sum(1)).clip(0)
+                total = np.einsum("vs,v->s", basis[:size], terms.sum(1))
+                last = np.einsum("vs,v->s", basis[:size], projected[:size, :size] @ terms[:, -1])
+                return total.clip(0), last.clip(0)
         basis[size] = rest / length
     return None

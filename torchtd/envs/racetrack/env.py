@@ -1,6 +1,7 @@
 """The racetrack as an environment."""
 
 import dataclasses
+import functools
 from collections.abc import Mapping
 from typing import Any
 
@@ -9,32 +10,22 @@ import torch
 from torch import Tensor
 
 from torchtd.config.checks import check_choice, check_count
-from torchtd.config.component import choice, derived, given_fields, is_deferred, require_single, setting
+from torchtd.config.component import choice, derived, given_fields, option, require_single, setting
 from torchtd.config.sweep import Setting, is_number, values_of
 from torchtd.envs.base import Environment
 from torchtd.envs.finite import FiniteMDP
 from torchtd.envs.racetrack import track_files
-from torchtd.envs.racetrack.outcomes import Outcomes, listed
 from torchtd.envs.racetrack.physics import ACCELERATIONS, ANY_SPEED, COAST, CRASHED, FINISHED, RULE_SETS, Physics
 from torchtd.envs.racetrack.tables import EVENT_BITS, MAX_STATES_IN_ALL, Tables, explore
 from torchtd.envs.racetrack.track_sources import TRACKS, captured, name_of
 from torchtd.envs.racetrack.tracks import DRAWINGS, START, notebook_track, random_tracks
+from torchtd.envs.task import Transitions
 from torchtd.errors import SettingError
 from torchtd.ops.noise import Noise
 
 NOTEBOOK_GAMMA = 0.99
 RANDOM_SIZE, SMALLEST = (16, 16), 6
 MAX_LAYOUT = 2**24 - 1  # float32 holds every whole number up to here
-
-
-class _Preset(str):
-    """A word that a rule set filled in. `dataclasses.replace` passes it on as if the user had given it."""
-
-    rules: str
-
-
-def _field(help: str, *choices: str, default: Any = None) -> Any:
-    return dataclasses.field(default=default, metadata={"help": help} | ({"choices": choices} if choices else {}))
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -45,23 +36,25 @@ class Racetrack(Environment):
     `track` as text, so that a saved run does not depend on it.
     """
 
-    track: str | Any = _field(f"a track file, or one of {', '.join(TRACKS)}", default="notebook")
-    rules: str = _field("the rule set (default: notebook on its own track, else barto)", *RULE_SETS)
+    track: str | Any = option("notebook", f"a track file, or one of {', '.join(TRACKS)}")
+    rules: str = option(None, "the rule set (default: notebook on its own track, else barto)", choices=RULE_SETS)
     slip: Setting = setting(None, low=0, high=1, help="chance that the acceleration is lost")
     observe: str = choice("state", "position", help="position and velocity, or position alone (not Markov)")
-    legend: Mapping[Any, str] | Any = _field("what a file's symbols mean, such as 0=wall,1=road,2=start,3=finish")
+    legend: Mapping[Any, str] | Any = option(None, "what a file's symbols mean, such as 0=wall,1=road,2=start,3=finish")
     _: dataclasses.KW_ONLY
-    min_speed: int = _field("least speed up or right; below 0 a car can go down and left")
-    max_speed: int = _field("greatest speed up or right")
-    path: str = _field("cells that a move must clear", "segment", "rows", "landing")
-    crash: str = _field("where a crash leaves the car", "restart", "stop", "nudge")
-    stall: str = _field("what braking to a halt does", "allow", "ignore", "creep")
-    finish: str = _field("touch a finish cell, or pass the right edge beside one", "touch", "edge")
+    min_speed: int = option(None, "least speed up or right; below 0 a car can go down and left")
+    max_speed: int = option(None, "greatest speed up or right")
+    path: str = option(None, "cells that a move must clear", choices=("segment", "rows", "landing"))
+    crash: str = option(None, "where a crash leaves the car", choices=("restart", "stop", "nudge"))
+    stall: str = option(None, "what braking to a halt does", choices=("allow", "ignore", "creep"))
+    finish: str = option(None, "touch a finish cell, or pass the right edge beside one", choices=("touch", "edge"))
     step_reward: Setting = setting(None, help="for a move")
     crash_reward: Setting = setting(None, help="for a move that crashes")
     finish_reward: Setting = setting(None, help="for the move that finishes")
     layout: Setting = setting(None, low=0, high=MAX_LAYOUT, help="seed of the random track; a list races many at once")
-    size: tuple[int, int] | None = _field("rows and columns of the random track (default: 16,16)")
+    size: tuple[int, int] | None = option(None, "rows and columns of the random track (default: 16,16)")
+    # `dataclasses.replace` passes on the filled-in fields as if the user had given them, and this with them.
+    _filled_from: str | None = dataclasses.field(default=None, compare=False, metadata={"internal": True})
     _tables: Tables = derived()
     _slots: Tensor = derived()  # each layout's place among the tables' tracks
     _slips: bool = derived()
@@ -69,8 +62,6 @@ class Racetrack(Environment):
 
     def __post_init__(self) -> None:
         vars(self).update(track=captured(self.track))
-        if is_deferred(self):
-            return
         legend = track_files.as_legend(() if self.legend is None else self.legend)
         vars(self).update(legend=legend or None)
         drawn = None if self.track in ("notebook", "random") else self._read(legend)
@@ -88,8 +79,9 @@ class Racetrack(Environment):
                 f"(speeds {self.min_speed} to {self.max_speed}, finish={self.finish!r})"
             )
 
-    # It runs even while a sweep of words defers the rest, so that such a run also keeps the map and not its path.
-    __post_init__.deferrable = True  # type: ignore[attr-defined]
+    def _init_deferred(self) -> None:
+        """Keep the map and not its path, also while a sweep of words defers the rest."""
+        vars(self).update(track=captured(self.track))
 
     def __getattr__(self, name: str) -> Any:
         if name == "_tables":  # a deferred racetrack has none
@@ -124,6 +116,21 @@ class Racetrack(Environment):
         """The row and column of each observation."""
         return self.states[:, :2] if self.observe == "state" else np.unique(self.states[:, :2], axis=0)
 
+    @property
+    def n_states(self) -> int:
+        return len(self.states)
+
+    @property
+    def start(self) -> np.ndarray:
+        """The chance of starting in each state."""
+        count = self._tables.n_starts[self._slot()]
+        return (np.arange(self.n_states) < count) / count
+
+    @property
+    def observations(self) -> np.ndarray | None:
+        """What the learner sees in each state; None if it sees the state."""
+        return None if self.observe == "state" else self._tables.seen.numpy()[self._tables.span(self._slot())]
+
     def reset(self, noise: Noise) -> Tensor:
         return noise.integer(self._starts(), "start")
 
@@ -141,16 +148,38 @@ class Racetrack(Environment):
         return state if self.observe == "state" else self._tables.seen[self._row(state)].long()
 
     def model(self) -> FiniteMDP:
-        return listed(self.outcomes())
-
-    def outcomes(self) -> Outcomes:
-        """The task in brief, from which `model` and exact values are made."""
         require_single(self, "a racetrack's model")
-        rewards = self.step_reward, self.crash_reward, self.finish_reward
-        restarts, by_cell = self.crash == "restart", self.observe == "position"
-        return Outcomes(
-            self._tables, self._slot(), self.slip, rewards, restarts, by_cell, self.gamma, self.track == "random"
-        )
+        settings = self.slip, tuple(self._rewards()), self.crash == "restart", self.observe == "position", self.gamma
+        return _listed(self._tables, self._slot(), *settings)
+
+    def compact_model(self) -> Any:
+        """The racetrack itself, whose `transitions` name a restart once where `model` lists every start cell."""
+        if type(self).model is not Racetrack.model:
+            return self.model()
+        require_single(self, "a racetrack's model")
+        return self
+
+    def transitions(self) -> Transitions:
+        after, event, chances = self.branches()
+        ends, first = event == FINISHED, np.arange(0, after.size + 1, len(chances), dtype=np.int32)
+        ending, reward = ends @ chances, self._rewards()[event] @ chances
+        return Transitions(first, after.ravel(), (~ends * chances).ravel(), ending, reward, self.crash == "restart")
+
+    def branches(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """As `Tables.branches`, for this track."""
+        return self._tables.branches(self._slot(), self.slip, self.crash == "restart")
+
+    def landings(self, state: np.ndarray, action: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The row and column at which each move ends, its event, and the next state, or -1 if the lap is over."""
+        code = self._tables.codes.numpy().reshape(-1, self.n_actions)[self._tables.span(self._slot())][state, action]
+        after, event = np.divmod(code, 2**EVENT_BITS)
+        over = (event == FINISHED) | ((event == CRASHED) & (self.crash == "restart"))
+        next_state = np.where(over, -1, after)
+        return np.where(over[:, None], self._tables.cell_at(after), self.states[next_state, :2]), event, next_state
+
+    def _rewards(self) -> np.ndarray:
+        """By event."""
+        return np.array([self.step_reward, self.crash_reward, self.finish_reward])
 
     def _read(self, legend: track_files.Legend) -> track_files.Map:
         return track_files.read_map(DRAWINGS.get(self.track, self.track), name_of(self.track), legend)
@@ -158,22 +187,16 @@ class Racetrack(Environment):
     def _fill_in_rules(self, from_file: dict[str, float]) -> None:
         rules = ("notebook" if self.track == "notebook" else "barto") if self.rules is None else self.rules
         check_choice("rules", rules, tuple(RULE_SETS))
-        others = [word.rules for word in vars(self).values() if isinstance(word, _Preset) and word.rules != rules]
-        if len(others) > 1:  # one may have been borrowed on purpose
+        if self._filled_from not in (None, rules):
             raise SettingError(
-                f"rules={rules!r} would change nothing, since the fields are those of {others[0]!r}: "
+                f"rules={rules!r} would change nothing, since the fields are those of {self._filled_from!r}: "
                 f"make a new Racetrack(track, rules={rules!r})"
             )
         # Only ZMDP's files have settings, which are those of its own rules.
         usual = RULE_SETS[rules] | (from_file if rules == "barto" else {})
         gamma = usual.pop("gamma", NOTEBOOK_GAMMA if rules == "notebook" else 1.0)
-        for name, value in usual.items():
-            if isinstance(value, str):
-                usual[name] = word = _Preset(value)
-                word.rules = rules
-        vars(self).update(
-            {name: usual[name] for name in usual if getattr(self, name) is None}, rules=rules, gamma=gamma
-        )
+        left_out = {name: value for name, value in usual.items() if getattr(self, name) is None}
+        vars(self).update(left_out, rules=rules, gamma=gamma, _filled_from=rules)
         vars(self).update(
             min_speed=check_count("min_speed", self.min_speed, 0, low=-ANY_SPEED),
             max_speed=check_count("max_speed", self.max_speed, ANY_SPEED),
@@ -213,3 +236,29 @@ class Racetrack(Environment):
     def _starts(self) -> int | Tensor:
         tables = self._tables
         return int(tables.n_starts[0]) if len(tables.grids) == 1 else tables.starts[self._slots[self.layout.long()]]
+
+
+@functools.lru_cache(maxsize=2)
+def _listed(
+    tables: Tables, track: int, slip: float, rewards: tuple[float, ...], restarts: bool, by_cell: bool, gamma: float
+) -> FiniteMDP:
+    """Every transition, which for a restart is one for each start cell."""
+    after, event, chances = tables.branches(track, slip, restarts)
+    n_states, n_starts = tables.n_states[track], tables.n_starts[track]
+    restarting = after.ravel() == n_states
+    counts = np.where(restarting, n_starts, 1)
+    branch = np.arange(len(counts)).repeat(counts)
+    cell = np.arange(len(branch)) - (counts.cumsum() - counts)[branch]
+    state, action, kind = np.unravel_index(branch, (n_states, len(ACCELERATIONS), len(chances)))
+    event = event.ravel()[branch]
+    return FiniteMDP(
+        state=state,
+        action=action,
+        next_state=np.where(restarting[branch], cell, after.ravel()[branch]),
+        probability=chances[kind] / counts[branch],
+        reward=np.array(rewards)[event],
+        terminated=event == FINISHED,
+        start=(np.arange(n_states) < n_starts) / n_starts,
+        observations=tables.seen.numpy()[tables.span(track)] if by_cell else None,
+        gamma=gamma,
+    )

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchtd.envs.racetrack.physics import ACCELERATIONS, FINISHED, MOVED, Ground, Physics
+from torchtd.envs.racetrack.physics import ACCELERATIONS, COAST, CRASHED, FINISHED, MOVED, Ground, Physics
 from torchtd.envs.racetrack.tracks import ROAD, START
 from torchtd.errors import SettingError
 
@@ -46,6 +46,23 @@ class Tables:
         """[state, action]: the two parts of the codes."""
         codes = self.codes.numpy().reshape(-1, len(ACCELERATIONS))[self.span(track)]
         return codes >> EVENT_BITS, codes & (2**EVENT_BITS - 1)
+
+    def branches(self, track: int, slip: float, restarts: bool) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The next state and the event, [pair, branch], and each branch's chance: the action works, or it slips.
+
+        A restart leads to the number after the last state.
+        """
+        after, event = self.moves(track)
+        after[event == FINISHED] = 0
+        if restarts:
+            after[event == CRASHED] = len(after)
+        chances = np.array([1 - slip, slip])
+
+        def branched(part: np.ndarray) -> np.ndarray:
+            both = np.broadcast_arrays(part, part[:, COAST, None])
+            return np.stack([both[branch].ravel() for branch in np.flatnonzero(chances)], 1)
+
+        return branched(after), branched(event), chances[chances > 0]
 
     def cell_at(self, place: np.ndarray) -> np.ndarray:
         """The row and column of a place in a code."""

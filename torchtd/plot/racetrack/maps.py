@@ -15,9 +15,8 @@ from torchtd.config.component import require_single
 from torchtd.envs import Racetrack
 from torchtd.envs.racetrack import ACCELERATIONS
 from torchtd.errors import SettingError
-from torchtd.exact.model import table_by_state
 from torchtd.plot.style import axes_or_new, legend
-from torchtd.policies import Policy
+from torchtd.policies import Policy, table_by_state
 
 CELLS = {"wall": "#3b4252", "road": "#f2f2f2", "start": "#56b4e9", "finish": "#009e73"}
 # In the order of ACCELERATIONS: reds slow the car's climb and blues speed it up; darker is further right.
@@ -41,7 +40,7 @@ def policy(env: Racetrack, policy: Policy, *, speed: tuple[int, int] | None = No
     ax = draw_map(env, ax)
     check_kind("policy", policy, Policy, "result.policy()")
     shown, chances = _at_speed(env, speed), np.zeros((*env.grid.shape, len(ACCELERATIONS)))
-    np.add.at(chances, tuple(env.states[shown, :2].T), table_by_state(policy, env.outcomes())[shown])
+    np.add.at(chances, tuple(env.states[shown, :2].T), table_by_state(policy, env.compact_model())[shown])
     likeliest = chances >= chances.max(2, keepdims=True) - TIE
     tied = likeliest.sum(2)
     alone = np.ma.masked_where(tied > 1, likeliest.argmax(2))
@@ -52,7 +51,9 @@ def policy(env: Racetrack, policy: Policy, *, speed: tuple[int, int] | None = No
     ax.add_collection(PolyCollection(list(corners), facecolors=np.array(ACTIONS)[action].tolist(), antialiased=False))
     labels = [f"{arrow}  {up:+d}, {right:+d}" for arrow, (up, right) in zip(ARROWS, ACCELERATIONS, strict=True)]
     patches = [Patch(color=colour, label=label) for colour, label in zip(ACTIONS, labels, strict=True)]
-    title = "acceleration\n(up, right)" + "\nstripes: a tie" * bool(len(action))
+    title = "acceleration\n(up, right)"
+    if len(action):
+        title += "\nstripes: a tie"
     legend(ax, patches, title=title, **BESIDE)
     return ax
 
@@ -76,15 +77,17 @@ def values(env: Racetrack, values: Any, *, speed: tuple[int, int] | None = None,
 
 def by_state(env: Racetrack, values: Any) -> np.ndarray:
     """[state, action or 1], from values over states or over observations."""
-    task, table = env.outcomes(), torch.as_tensor(values).detach().cpu().numpy()
+    table = torch.as_tensor(values).detach().cpu().numpy()
     table = table[:, None] if table.ndim == 1 else table
-    if table.ndim == 2 and table.shape[1] in (1, task.n_actions):
-        if len(table) == task.n_states:
+    if table.ndim == 2 and table.shape[1] in (1, env.n_actions):
+        if len(table) == env.n_states:
             return table
-        if len(table := task.own_rows(table)) == task.n_observations:
-            return table if task.observations is None else table[task.observations]
+        if env.track == "random":  # a table has spare rows if it was learnt in one batch with larger tracks
+            table = table[: env.n_observations]
+        if len(table) == env.n_observations:
+            return table if env.observations is None else table[env.observations]
     raise SettingError(
-        f"values must be one learner's, of shape [{task.n_observations}] or [{task.n_observations}, {task.n_actions}], "
+        f"values must be one learner's, of shape [{env.n_observations}] or [{env.n_observations}, {env.n_actions}], "
         f"such as result.values[0]; got {list(np.shape(values))}"
     )
 

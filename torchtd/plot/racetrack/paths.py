@@ -11,18 +11,17 @@ from matplotlib.figure import Figure
 from torchtd.config.checks import check_kind, check_seed
 from torchtd.envs import Racetrack
 from torchtd.envs.racetrack.physics import MOVED
+from torchtd.envs.task import observed
 from torchtd.episodes.episodes import Episodes
 from torchtd.errors import SettingError
-from torchtd.exact.model import table_by_state
 from torchtd.plot.racetrack.cars import Cars, Move
 from torchtd.plot.racetrack.maps import draw_map, map_size
 from torchtd.plot.style import new_figure
-from torchtd.policies import Policy
-from torchtd.results.variant import GREEDY_HORIZON
+from torchtd.policies import Policy, table_by_state
 
 CAR = "#d55e00"
 MOST_EPISODES, PAGE_WIDTH = 64, 13  # inches
-LINES, SLIPPING_CARS = 8, 60
+LINES, SLIPPING_CARS, MOST_MOVES = 8, 60, 1_000
 CROSS = {"marker": "x", "linestyle": "none", "color": "black", "markersize": 4}
 
 
@@ -61,20 +60,22 @@ def episodes(
 def racing_line(env: Racetrack, policy: Policy, *, seed: int = 0, figure: Figure | None = None) -> Figure:
     """A policy's paths beside the optimal ones: bold without a slip, and faint with. A cross marks a crash.
 
-    The titles give the exact undiscounted return, cut at 1,000 steps.
+    The titles give the exact undiscounted return, or the chance of finishing if the policy can get stuck.
     """
-    from torchtd.exact import evaluate, solve  # scipy is loaded only here
+    from torchtd.exact import solve  # scipy is loaded only here
+    from torchtd.exact.greedy import policy_return
 
     width, height = map_size(env, 5.5, (0.2, 0.45))
     check_kind("policy", policy, Policy, "result.policy()")
-    seed, starts = check_seed("seed", seed), env.outcomes().n_starts
+    seed, starts = check_seed("seed", seed), np.count_nonzero(env.start)
     rows, columns = (2, 1) if width > 1.5 * height else (1, 2)
     figure = new_figure((width * columns, height * rows)) if figure is None else figure
     for place, (name, driver) in enumerate({"learnt": policy, "optimal": solve(env, gamma=1).policy}.items()):
         assert driver is not None
-        score = evaluate(env, driver, gamma=1, max_episode_steps=GREEDY_HORIZON).start_value
-        ax = _panel(env, figure.add_subplot(rows, columns, place + 1), f"{name}: return {score:.2f}")
-        chances = table_by_state(driver, env.outcomes())
+        chances = table_by_state(driver, env.compact_model())
+        score, finished = policy_return(env.compact_model(), chances)
+        title = f"{name}: return {score:.2f}" if finished > 0.995 else f"{name}: finishes {finished:.0%} of races"
+        ax = _panel(env, figure.add_subplot(rows, columns, place + 1), title)
         if env.slip:
             _draw_lap(ax, _lap(Cars(env, SLIPPING_CARS, seed, env.slip), chances), width=0.8, alpha=0.15)
         _draw_lap(ax, clean := _lap(Cars(env, min(starts, LINES), seed, 0), chances), width=1.5, alpha=1)
@@ -86,7 +87,7 @@ def _lap(cars: Cars, chances: np.ndarray) -> Move:
     """Every move of the cars until each is first sent back to the start."""
     going = np.ones(len(cars.state), bool)
     moves: list[list[np.ndarray]] = []
-    while going.any() and len(moves) < GREEDY_HORIZON:
+    while going.any() and len(moves) < MOST_MOVES:
         move = cars.move(chances[cars.state])
         moves.append([part[going] for part in move])
         going &= ~move.restarts
@@ -104,11 +105,9 @@ def _crashes(env: Racetrack, run: Episodes) -> np.ndarray:
         raise SettingError("the episodes must come from td.rollout on this track")
     if env.crash_reward != env.step_reward:
         return (run.reward == env.crash_reward) & ~run.terminated
-    task = env.outcomes()
-    after, event, _ = task.branches()
-    seen = np.arange(task.n_states) if task.observations is None else task.observations
-    state, action = np.divmod(np.nonzero(event == MOVED)[0], task.n_actions)
-    shape = len(seen), len(seen), task.n_actions
+    (after, event, _), seen = env.branches(), observed(env.compact_model())
+    state, action = np.divmod(np.nonzero(event == MOVED)[0], env.n_actions)
+    shape = len(seen), len(seen), env.n_actions
     clean = np.ravel_multi_index((seen[state], seen[after[event == MOVED]], action), shape)
     return ~np.isin(np.ravel_multi_index((run.state, run.next_state, run.action), shape), clean) & ~run.terminated
 
