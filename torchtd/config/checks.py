@@ -18,7 +18,11 @@ def check_number(name: str, value: Setting, low: float = -math.inf, high: float 
     if not values:
         raise SettingError(f"{name} is an empty sweep: give it at least one value")
     for number in values:
-        if not is_number(number) or not math.isfinite(number):
+        try:
+            finite = is_number(number) and math.isfinite(number)
+        except OverflowError:  # a whole number beyond any float
+            finite = False
+        if not finite:
             hint = f"; to try several values, pass Sweep({number!r})" if isinstance(number, list) else ""
             raise SettingError(f"{name} must be a finite number, got {number!r}{hint}")
         if not low <= number <= high:

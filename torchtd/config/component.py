@@ -119,7 +119,10 @@ class Place(NamedTuple):
     @property
     def is_real(self) -> bool:
         """Whether its field holds real numbers even when it is given a whole one, as in `alpha=1`."""
-        return self.owner is not None and is_real(self.owner.__dataclass_fields__[self.name])
+        if self.owner is None:
+            return False
+        field = self.owner.__dataclass_fields__[self.name]
+        return "limits" in field.metadata or isinstance(field.default, float) or "float" in str(field.type)
 
     @property
     def takes_tensor(self) -> bool:
@@ -134,10 +137,6 @@ class Place(NamedTuple):
 ROOT = Place()
 Parts = Callable[[Any], Mapping[Any, Any] | None]  # the parts of a value by their keys, or None for a leaf
 Visit = Callable[[Any, Place], Any]
-
-
-def is_real(field: dataclasses.Field[Any]) -> bool:
-    return "limits" in field.metadata or isinstance(field.default, float) or "float" in str(field.type)
 
 
 def given_parts(value: Any) -> dict[Any, Any] | None:
@@ -217,18 +216,14 @@ def narrowed(value: Any, chosen: Mapping[FieldPath, int | Sequence[int] | Sweep]
     return copy
 
 
-def replace_settings(component: Any, replace: Callable[[FieldPath, Setting, bool], Any]) -> Any:
+def replace_settings(value: Any, replace: Callable[[FieldPath, Setting, bool], Any], place: Place = ROOT) -> Any:
     """Copy a component, with `replace(path, value, is_real)` in place of each real number and each sweep in it."""
-
-    def visit(part: Any, place: Place) -> Any:
-        if isinstance(part, Sweep) or is_number(part):
-            real = place.is_real or not all(isinstance(number, Integral) for number in values_of(part))
-            return replace(place.path, part, real) if real or isinstance(part, Sweep) else part
-        if isinstance(part, tuple) and not place.is_real and not any(sweeps_in(part)):
-            return part
-        return map_parts(part, visit, place)
-
-    return visit(component, ROOT)
+    if isinstance(value, Sweep) or is_number(value):
+        real = place.is_real or not all(isinstance(number, Integral) for number in values_of(value))
+        return replace(place.path, value, real) if real or isinstance(value, Sweep) else value
+    if isinstance(value, tuple) and not place.is_real and not any(sweeps_in(value)):
+        return value
+    return map_parts(value, lambda part, within: replace_settings(part, replace, within), place)
 
 
 def call_text(component: Component, names: Iterable[str] | None = None) -> str:
