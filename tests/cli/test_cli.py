@@ -177,6 +177,12 @@ def test_reproduce_racetrack_at_a_smaller_size(monkeypatch):
         ("train finite-mdp td --steps 9 --state [0", "is not JSON"),
         ("train no_such_module:Maze td --steps 9", "cannot import no_such_module: ModuleNotFoundError"),
         ("train json:loads td --steps 9", "json has no env class called 'loads'"),
+        ("train cliff-walking,dyna-maze td --steps 9 --policy optimal", "needs one environment"),
+        ("train gym:FrozenLake-v1 sarsa --steps 9 --options [1]", "options must be one table"),
+        pytest.param(f"train random-walk td --steps 9 --alpha {10**400}", "alpha must be a finite", id="huge real"),
+        pytest.param(f"train random-walk td --steps {10**400}", "steps must be a whole number", id="huge count"),
+        pytest.param(f"train random-walk td --steps 9 --alpha {'[' * 10**5}", "is not JSON", id="deep JSON"),
+        ("resume ~no-such-user", "no folder '~no-such-user'"),
         ("train", "required: ENV, RULE"),
         ("solve random-walk --n 3,5", "one value of n"),
         ("fit nothing.csv td", "no file 'nothing.csv'"),
@@ -204,7 +210,7 @@ def test_help_does_not_load_torch():
     [
         ("train random-walk td --steps 1 --seeds 1,000", "a comma makes a list"),
         ("train random-walk td --steps 1 --alpha 0,05", "a comma makes a list"),
-        ("train mountain-car sarsa --steps 1", "such as td.Tiles() (here, td.Tiles is 'tiles')"),
+        ("train mountain-car sarsa --steps 1", "such as td.Tiles() (here, Tiles is 'tiles')"),
     ],
 )
 def test_the_command_line_names_the_cause_in_its_own_words(command, cause, capsys, tmp_path):

@@ -1,4 +1,5 @@
 import math
+import shlex
 from pathlib import Path
 
 import numpy as np
@@ -140,6 +141,8 @@ def test_a_file_alone_imports_nothing(text, capsys):
         (TD + "[search]\ntrials = 2", "nothing to draw"),
         (TD + "[search]\ntrials = 1e9", "1,000,000"),
         (TD + "alpha = ", "Invalid value (at end of document)"),
+        pytest.param(TD + f"alpha = {{uniform = [0, {10**400}]}}\n[search]\ntrials = 2", "low < high", id="huge end"),
+        pytest.param(TD + "alpha = " + "9" * 5000, "x.toml: ", id="too many digits"),
         (TD + "alpha = true", "alpha must be a finite number"),
         (TD + "label = '../up'", "label must be"),
         (TD + "[[rule]]\nname = 'td'\nlabel = 'TD'", "share the folder"),
@@ -157,6 +160,12 @@ def test_an_error_is_one_line_and_leaves_nothing(text, cause, capsys):
     (line,) = capsys.readouterr().err.splitlines()
     assert cause in line
     assert not Path("out").exists()
+
+
+def test_the_import_that_an_error_advises_is_one_word_of_the_shell(capsys):
+    Path("x.toml").write_text('steps = 5\nrule = "td"\nenv = "two  spaces; $(a).py:Task"')
+    assert main(["run", "x.toml"]) == 2
+    assert shlex.split(capsys.readouterr().err.partition("pass ")[2]) == ["--import", "two  spaces; $(a).py"]
 
 
 def test_the_examples_are_valid():

@@ -1,6 +1,7 @@
 """What a command line hands to td.train."""
 
 import contextlib
+import inspect
 import shlex
 import sys
 
@@ -10,6 +11,8 @@ import torch
 import torchtd as td
 from torchtd import rules
 from torchtd.cli import main
+from torchtd.cli.options import options_of
+from torchtd.cli.parser import flag_of
 from torchtd.cli.registry import ROLES, built_in, kebab
 from torchtd.config.component import given_fields
 
@@ -97,6 +100,60 @@ def test_a_users_fields_of_each_type(given):
     assert found["env"] == mine.Corridor(4, td.Sweep([0, 0.5]), True, "007", "a.txt", (3,))
     assert (found["rule"].model, found["policy"]) == (td.EpsilonGreedy(0.3), td.EpsilonGreedy(0.2))
     assert given("mine:Corridor td --paid false,true")["env"].paid == td.Sweep([False, True])
+
+
+HINTED = """
+from __future__ import annotations
+import dataclasses, typing
+import mine
+
+if typing.TYPE_CHECKING:
+    from pathlib import Path
+    from numpy import ndarray
+    from torchtd import Policy
+
+Count = int | None
+
+@dataclasses.dataclass(frozen=True)
+class Hall(mine.Corridor):
+    lit: typing.Optional[bool] = None
+    rooms: Count = None
+    plan: Path | None = None
+    guide: Policy | None = None
+    heights: ndarray | None = None
+    widths: list[float] | None = None
+"""
+
+
+def test_hints_in_quotes_are_resolved_one_by_one(given, tmp_path):
+    (tmp_path / "hinted.py").write_text(HINTED)
+    env = given("hinted:Hall td --lit --rooms 1e2 --plan 007 --guide uniform --heights [1,2] --widths 3")["env"]
+    del sys.modules["hinted"]
+    assert (env.lit, env.plan, env.guide, env.heights, env.widths) == (True, "007", td.Uniform(), [1, 2], (3,))
+    assert repr(env.rooms) == "100"
+
+
+def test_an_option_has_the_default_and_the_type_of_the_function():
+    def learn(log, *, bins: int = 7, keep_values: bool = False, update: str = "batch", callback=None): ...
+
+    options = options_of(learn, ("batch",))
+    assert {name: (field.form, field.default) for name, field in options.items()} == {
+        "bins": ("int", 7),
+        "keep_values": ("bool", False),
+        "update": ("word", "batch"),
+    }
+
+
+def test_every_argument_of_train_that_text_can_hold_has_a_flag(capsys):
+    with pytest.raises(SystemExit):
+        main(["train", "--help"])
+    words = capsys.readouterr().out.split()
+    lacking = {name for name in inspect.signature(td.train).parameters if flag_of(name) not in words}
+    assert lacking == {"env", "rule", "progress", "callback", "client"}
+
+
+def test_a_flag_that_is_left_out_leaves_the_default_to_train(given):
+    assert given("random-walk td").keys() == {"env", "rule", "out", "progress", "checkpoint_every"}
 
 
 def test_a_fault_in_a_users_module_is_one_line(tmp_path, capsys):

@@ -1,6 +1,5 @@
 """The command line. It imports torch only once a command needs it."""
 
-import argparse
 import contextlib
 import importlib
 import io
@@ -31,9 +30,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a terminal may lack λ, or the letters of a label
     listing = "\n".join(f"  {name:<11}{text}" for name, text in COMMANDS.items())
-    parser = Parser("", "Temporal-difference learning in batches.", epilog=f"commands:\n{listing}")
+    usage = "torchtd COMMAND [--help | ARGUMENTS]"
+    parser = Parser("", "Temporal-difference learning in batches.", usage=usage, epilog=f"commands:\n{listing}")
     parser.add_argument("command", choices=COMMANDS, metavar="COMMAND", help="one of the commands below")
-    parser.add_argument("arguments", nargs=argparse.REMAINDER, help="see torchtd COMMAND --help")
     try:
         command = parser.parse_args(argv[:1] or ["--help"]).command
         with warnings.catch_warnings(), _sigterm_interrupts():
@@ -67,17 +66,18 @@ def _sigterm_interrupts() -> Iterator[None]:
 
 
 def _one_line(message: object) -> str:
-    return " ".join(re.sub(r"\x1b\[\d*m", "", str(message)).split())  # Gymnasium colours its warnings
+    text = re.sub(r"\x1b\[\d*m", "", str(message))  # Gymnasium colours its warnings
+    return " ".join(line.strip() for line in text.splitlines())
 
 
 def _names_here(message: str) -> str:
-    """What to type for each policy or features that a message of the library suggests, such as `td.Tiles()`."""
+    """What to type for each class that a message of the library suggests, such as `td.Tiles()`."""
     if "td." not in message:  # the registry imports torch, which a mistyped command need not wait for
         return ""
     from torchtd.cli.registry import built_in
 
-    kinds = built_in("policy") | built_in("features")
-    names = [f"td.{kind.__name__} is {name!r}" for name, kind in kinds.items() if f"td.{kind.__name__}" in message]
+    kinds = built_in("env") | built_in("policy") | built_in("features")
+    names = [f"{kind.__name__} is {name!r}" for name, kind in kinds.items() if f".{kind.__name__}" in message]
     return f" (here, {' and '.join(names)})" if names else ""
 
 

@@ -68,7 +68,7 @@ def read_experiment(file: Path, base: Path, imports: Imports, *flags: Mapping[st
             raise SettingError(f"out must be the path of a folder, got {data['out']!r}")
         with contextlib.chdir(base):
             runs = _runs(data, imports, flags)
-    except (SettingError, tomllib.TOMLDecodeError, UnicodeDecodeError, RecursionError) as error:
+    except (ValueError, RecursionError) as error:  # of the text, the TOML or a setting
         raise SettingError(f"{file}: {error}") from None
     defaults = {"out": base / path(data["out"])} if "out" in data else {}
     return Experiment(text, defaults | {key: data[key] for key in data.keys() & {"checkpoint_every"}}, runs)

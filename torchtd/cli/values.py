@@ -21,6 +21,7 @@ SCALARS = ("word", "bool", "int", "real", "text")  # the forms for which a list 
 STRICT = {"bool": (bool, "true or false"), "int": (int, "a whole number"), "dict": (dict, "a table")}
 SWEEPS = ("sweep", "uniform", "log_uniform", "choice")  # the keys of a table that stands for several values
 MAX_RANGE = 1_000_000
+LARGEST = 1e308  # near the largest float
 
 
 @dataclasses.dataclass
@@ -40,8 +41,8 @@ class Search:
             if not among:
                 raise SettingError("choice needs one or more values")
             return [among[int(share * len(among))] for share in shares]
-        floor, order = (0, "0 < low < high") if how == "log_uniform" else (-math.inf, "low < high")
-        if len(among) != 2 or not all(map(is_number, among)) or not floor < among[0] < among[1] < math.inf:
+        floor, order = (0, "0 < low < high") if how == "log_uniform" else (-LARGEST, "low < high")
+        if len(among) != 2 or not all(map(is_number, among)) or not floor < among[0] < among[1] < LARGEST:
             raise SettingError(f"{how} takes [low, high] with {order}, got {among}")
         if whole and not all(float(end).is_integer() for end in among):
             raise SettingError(f"{how} takes whole numbers here, got {among}")
@@ -90,11 +91,13 @@ class Builder:
         if missing := [key for key, field in fields_of(kind).items() if field.required and key not in values]:
             raise SettingError(f"{name} needs a value for {missing[0]}")
         if kind is Gym:
-            return td.envs.FiniteMDP.from_gymnasium(name.removeprefix(GYM), **values.pop("options", {}) | values)
+            if not isinstance(options := values.pop("options", {}), dict):
+                raise SettingError(f"{where}.options must be one table, got {options!r}")
+            return td.envs.FiniteMDP.from_gymnasium(name.removeprefix(GYM), **options | values)
         if kind is not Optimal:
             return kind(**values)
-        if self.env is None:
-            raise SettingError("the optimal policy needs an environment to solve")
+        if not isinstance(self.env, td.Environment):
+            raise SettingError("the optimal policy needs one environment to solve")
         if getattr(self.env, "observe", "state") != "state":
             raise SettingError("the optimal policy needs observe to be 'state', because it acts on the velocity too")
         return td.solve(self.env).policy
@@ -132,7 +135,7 @@ class Builder:
             return tuple(self._value("tuple" if isinstance(part, list) else "any", part, where) for part in data)
         if form == "real" and isinstance(data, str | dict):
             return self._part("schedule", _schedule(data, where) if isinstance(data, str) else data, where)
-        if form == "int" and is_number(data) and float(data).is_integer():
+        if form == "int" and isinstance(data, float) and data.is_integer():
             return int(data)  # as 1e6 is
         if form in STRICT and data is not None and not isinstance(data, STRICT[form][0]):
             raise SettingError(f"{where} must be {STRICT[form][1]}, got {data!r}")
@@ -172,7 +175,7 @@ def _from_text(form: str, text: str) -> Any:
     if text.startswith(("[", "{")):
         try:
             data = json.loads(text)
-        except ValueError as error:
+        except (ValueError, RecursionError) as error:
             raise SettingError(f"{text!r} is not JSON: {error}") from None
         return tuple(data) if form in SCALARS and isinstance(data, list) else data  # one value, not a sweep
     if form == "real" and ":" in text:
