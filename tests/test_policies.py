@@ -4,7 +4,7 @@ from numpy.testing import assert_allclose
 
 import torchtd as td
 from tests.support.tasks import mdp_of
-from torchtd.config.grid import repeated
+from torchtd.ops.devices import repeated
 
 COUNT, CPU = 100_000, torch.device("cpu")
 

@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 
 from torchtd.config.component import Component, derived, require_single, setting
-from torchtd.config.grid import repeated
 from torchtd.config.sweep import Setting, Varying
 from torchtd.envs import Environment
 from torchtd.envs.task import FiniteTask
 from torchtd.errors import SettingError
+from torchtd.ops.devices import repeated
 from torchtd.ops.noise import Noise
 from torchtd.ops.portable_math import MOST_HALVINGS, exp2_neg
 from torchtd.ops.primitives import in_range, ordered_sum, shortcut

@@ -8,8 +8,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import torchtd as td
 from tests.support.every_env import every_env
-from torchtd.config.grid import repeated
 from torchtd.envs import FiniteMDP
+from torchtd.ops.devices import repeated
 
 gym = pytest.importorskip("gymnasium")
 from gymnasium.envs.toy_text import FrozenLakeEnv  # noqa: E402

@@ -9,7 +9,7 @@ import torch
 from numpy.testing import assert_allclose
 
 import torchtd as td
-from torchtd.config.grid import repeated
+from torchtd.ops.devices import repeated
 
 LOW, HIGH = np.array([-1.2, 3.0]), np.array([0.5, 10.0])
 BOX = {"bounds": (LOW, HIGH)}

@@ -11,7 +11,7 @@ import torch
 import torchtd as td
 from tests.support.tasks import assert_same, random_mdp
 from torchtd.run import checkpoints
-from torchtd.run.trainer import Trainer
+from torchtd.run.shard import Shard
 
 distributed = pytest.importorskip("distributed")
 
@@ -40,15 +40,15 @@ def client():
 @pytest.fixture
 def learners_by_worker(monkeypatch):
     """Counts the learners that each worker runs. A shard takes long enough for the others to have theirs."""
-    counts, finish = collections.Counter(), Trainer.finish
+    counts, finish = collections.Counter(), Shard.finish
 
-    def counted(trainer, batch, *rest):
+    def counted(shard, *rest):
         with contextlib.suppress(ValueError):  # in the client
-            counts[distributed.get_worker().name] += batch.job.grid.size
+            counts[distributed.get_worker().name] += shard.job.grid.size
             time.sleep(0.02)
-        return finish(trainer, batch, *rest)
+        return finish(shard, *rest)
 
-    monkeypatch.setattr(Trainer, "finish", counted)
+    monkeypatch.setattr(Shard, "finish", counted)
     return counts
 
 
@@ -121,3 +121,9 @@ def test_own_classes_reach_the_workers_and_their_warnings_come_back(client):
         td.train(walk, td.TD(), steps=9, client=client, device="cuda:99")
     with pytest.raises(td.SettingError, match="callback cannot be used with client"):
         td.train(walk, td.TD(), steps=9, client=client, callback=print)
+
+
+def test_dropped_steps_are_counted_over_all_shards(client):
+    options = {"seeds": 4, "envs": 200, "steps": 2, "record": [], "engine": "tensor", "client": client}
+    with pytest.warns(td.TorchTDWarning, match="nothing from up to 100%"):
+        td.train(td.envs.RandomWalk(), td.MonteCarlo(), **options)

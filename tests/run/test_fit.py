@@ -8,6 +8,8 @@ import torchtd as td
 from tests.support import oracles
 from tests.support.tasks import episodes_of, logged_actions, random_log, random_mdp
 from torchtd.experiments import batch_ab, sutton_1988
+from torchtd.run.plan import Plan
+from torchtd.run.shard import Shard
 
 
 def logged(*rows, columns=("episode", "state", "reward")):
@@ -163,3 +165,43 @@ def test_fit_starts_from_an_array():
         assert torch.equal(td.fit(episodes, rule, init=plain[0] * 0 + 3, update=update, engine="tensor").weights, plain)
     with pytest.raises(td.SettingError, match=r"shape \[3\], but this run needs \[2\]"):
         td.fit(episodes, td.TD(), init=np.ones(3), engine="tensor")
+
+
+def three_datasets():
+    frames = [td.rollout(random_mdp(0), td.Uniform(), episodes=n, seed=n).to_frame() for n in (3, 11, 6)]
+    return td.Episodes.from_frame(
+        pd.concat(frame.assign(dataset=name) for name, frame in zip("abc", frames, strict=True))
+    )
+
+
+@pytest.mark.parametrize("update", ["step", "batch"])
+def test_fit_runs_in_slices(update, monkeypatch):
+    episodes, rule = three_datasets(), td.Sweep([td.QLearning(td.Sweep([0.1, 0.5]), 0.9), td.Sarsa(gamma=0.9, lam=0.5)])
+    whole, sizes = td.fit(episodes, rule, update=update), []
+    finish = Shard.finish
+    monkeypatch.setattr(Plan, "_slice_size", lambda *_: 4)
+    monkeypatch.setattr(Shard, "finish", lambda shard, *rest: sizes.append(shard.job.grid.size) or finish(shard, *rest))
+    sliced = td.fit(episodes, rule, update=update)
+    assert sizes == [4, 2, 4, 2]
+    assert_allclose(sliced.weights, whole.weights, atol=1e-6 if update == "batch" else 0, rtol=0)
+    assert sliced.curves.identical(whole.curves)
+
+
+def test_fit_continues_from_a_result():
+    episodes, rule = three_datasets(), td.DoubleQ(td.Sweep([0.1, 0.5]))
+    first = td.fit(episodes, rule)
+    assert torch.equal(td.fit(episodes, td.DoubleQ(0), init=first.sel(alpha=0.5)).weights, first.weights[1])
+    frame, rule = episodes.to_frame(), td.QLearning(td.Sweep([0.1, 0.5]))
+    twice = td.Episodes.from_frame(pd.concat([frame, frame.assign(episode=frame.episode + 99)]))
+    assert torch.equal(td.fit(episodes, rule, init=td.fit(episodes, rule)).weights, td.fit(twice, rule).weights)
+    with pytest.raises(td.SettingError, match="other states"):
+        td.fit(logged((0, "A", 1)), td.TD(), init=td.fit(logged((0, "B", 1)), td.TD()))
+
+
+@pytest.mark.parametrize("kind", ["datetime64[ns]", "timedelta64[ns]"])
+def test_states_may_be_times_in_nanoseconds(kind, tmp_path):
+    times = np.array([1, 2], kind)
+    episodes = td.Episodes.from_frame(pd.DataFrame({"episode": [0, 1], "state": times, "reward": [3, 4]}))
+    for result in td.fit(episodes, td.TD(1), out=tmp_path), td.load(tmp_path):
+        assert result.predict(times).tolist() == [[3, 4]]
+        assert result.predict(times[1]).tolist() == [4]

@@ -23,8 +23,7 @@ from tests.support.tasks import assert_same, random_mdp
 from torchtd.errors import NoCheckpoint, NotSaved
 from torchtd.results.unfinished import Unfinished
 from torchtd.run import plan as planning
-from torchtd.run import trainer
-from torchtd.run.shard import Batch
+from torchtd.run.shard import Shard
 
 WALK, LONG_WALK, MDP = td.envs.RandomWalk(), td.envs.RandomWalk(99), random_mdp(0)
 RULES = td.Sweep([td.Sarsa(td.Sweep([0.1, 0.5]), lam=0.9), td.MonteCarlo()])
@@ -117,13 +116,13 @@ def test_learners_that_were_stopped_at_different_steps_each_take_their_own_rest(
     arguments = {"env": WALK, "rule": td.TD(), "seeds": 3, "steps": 40, "bins": 4, "engine": engine}
     snapshots = []
     with monkeypatch.context() as patch:
-        advance = Batch.advance
+        advance = Shard.advance
         patch.setattr(
-            Batch,
+            Shard,
             "advance",
-            lambda batch, *rest: (
-                advance(batch, *rest)
-                or snapshots.append({name: array.clone() for name, array in batch.snapshot().items()})
+            lambda shard, *rest: (
+                advance(shard, *rest)
+                or snapshots.append({name: array.clone() for name, array in shard.snapshot().to_arrays().items()})
             ),
         )
         interrupted(tmp_path, **arguments)
@@ -197,7 +196,7 @@ def test_a_sweep_larger_than_memory_runs_in_slices(keep, monkeypatch):
     whole, sizes = td.train(env, rule, seeds=9, steps=500), []
     monkeypatch.setattr(planning, "free_bytes", lambda device: 150_000 + keep * whole.weights.nbytes)
     monkeypatch.setattr(planning, "SLICE_BYTES", 1)
-    monkeypatch.setattr(Batch, "load", lambda batch, origin: sizes.append(batch.job.grid.size))
+    monkeypatch.setattr(Shard, "load", lambda shard, origin: sizes.append(shard.job.grid.size))
     sliced = td.train(env, rule, seeds=9, steps=500, keep_values=keep)
     assert sum(sizes) == 18
     assert max(sizes) * whole.weights[0, 0].nbytes < 150_000
@@ -212,7 +211,7 @@ def test_a_slice_is_freed_before_the_next_without_the_garbage_collector(engine, 
     states, alive = weakref.WeakSet(), []
     monkeypatch.setattr(planning, "SLICE_BYTES", 1)
     monkeypatch.setattr(torch, "get_num_threads", lambda: 1)
-    monkeypatch.setattr(Batch, "load", lambda batch, _: alive.append(states.add(batch.learners.state) or len(states)))
+    monkeypatch.setattr(Shard, "load", lambda shard, _: alive.append(states.add(shard.learners.state) or len(states)))
     gc.disable()
     try:
         td.train(LONG_WALK, td.TD(lam=0.5), seeds=40, steps=1, engine=engine)
@@ -226,7 +225,7 @@ def test_a_million_racetrack_learners_fit_without_their_weights(monkeypatch):
     arguments = {"env": td.envs.Racetrack(), "rule": td.QLearning(), "seeds": 10**6, "steps": 1000, "engine": "tensor"}
     with pytest.raises(td.SettingError, match=r"538\.\d GB .* keep_values=False"):
         td.train(**arguments)
-    monkeypatch.setattr(Batch, "advance", lambda batch, *_: 1 / (batch.weights["weights"].nbytes > 10**9))
+    monkeypatch.setattr(Shard, "advance", lambda shard, *_: 1 / (shard.weights["weights"].nbytes > 10**9))
     with pytest.raises(ZeroDivisionError):
         td.train(**arguments, keep_values=False)
 
@@ -353,15 +352,15 @@ def test_a_callback_cannot_put_a_shorter_result_in_place_of_a_longer(tmp_path):
 
 
 def test_a_stopped_run_that_is_interrupted_as_it_ends_resumes_with_all_its_learners(tmp_path, monkeypatch):
-    finish = trainer.Trainer.finish
+    finish = Shard.finish
 
-    def finish_or_fail(self, batch, bins, report):
+    def finish_or_fail(self, bins, report):
         report()
         if isinstance(self.job.settings.rule, td.DoubleQ):
             raise ZeroDivisionError
-        return finish(self, batch, bins, report)
+        return finish(self, bins, report)
 
-    monkeypatch.setattr(trainer.Trainer, "finish", finish_or_fail)
+    monkeypatch.setattr(Shard, "finish", finish_or_fail)
     with pytest.raises(ZeroDivisionError):
         td.train(**SHORT, out=tmp_path, checkpoint_every=0, callback=lambda now: True)
     monkeypatch.undo()

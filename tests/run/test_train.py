@@ -122,6 +122,12 @@ def test_an_interrupt_stops_the_threads():
         (lambda: td.train(WALK, td.TD(), steps=1, record="reward"), "record"),
         (lambda: td.train(TRACK, td.Sarsa(), steps=1, record="rms"), "record='rms'"),
         (lambda: td.train(WALK, td.TD(), steps=1, engine="fast"), "engine"),
+        (lambda: td.train(WALK, td.TD(), steps=1, keep_values="no"), "keep_values must be True or False"),
+        (lambda: td.train(WALK, td.TD(), steps=1, progress="no"), "progress must be True or False"),
+        (lambda: td.testing.check_rule(td.TD(), fused="no"), "fused must be True or False"),
+        (lambda: td.Tiles().active(torch.zeros(1, 2)), "Tiles needs bounds"),
+        (lambda: td.Aggregate().active(torch.tensor([1])), "Aggregate needs bounds"),
+        (lambda: td.Network(torch.nn.Linear).module(torch.zeros(3)), "sizes from a task"),
         (lambda: td.train(WALK, td.TD(), steps=1, device="cuda:99"), "device 'cuda:99' is not available"),
         (lambda: td.train(WALK, td.TD(), steps=1, device="gpu"), "device must be"),
         (lambda: td.train(WALK, td.TD(), steps=1, dtype=torch.float16), "dtype"),
@@ -137,6 +143,20 @@ def test_bad_settings_get_one_line_before_any_work(call, cause, monkeypatch):
     with pytest.raises(td.SettingError, match=cause) as error:
         call()
     assert "\n" not in str(error.value)
+
+
+@pytest.mark.parametrize("obs", ["a", ["a"], None, [], [[1], [1, 2]], [1j]])
+def test_predict_takes_numbers(obs):
+    with pytest.raises(td.SettingError, match="obs must be a number"):
+        td.train(WALK, td.TD(), steps=1, engine="tensor").predict(obs)
+
+
+def test_a_run_assembles_one_example_and_then_its_learners(monkeypatch):
+    td.train(WALK, td.TD(), seeds=5, steps=1)  # a new kernel is checked on more examples
+    sizes, memory = [], td.TD.memory
+    monkeypatch.setattr(td.TD, "memory", lambda rule, new: sizes.append(new.values.state.learners) or memory(rule, new))
+    td.train(WALK, td.TD(), seeds=5, steps=1)
+    assert sizes == [2, 5]
 
 
 def test_one_learner_that_is_too_big_is_named():

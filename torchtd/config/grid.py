@@ -6,15 +6,12 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
-import torch
-from torch import Tensor
 
 from torchtd.config.axes import Axis, swept_axes
 from torchtd.config.checks import check_count, check_seed
-from torchtd.config.component import Component, FieldPath, Place, attributes, map_tree, narrowed, replace_settings
-from torchtd.config.sweep import Setting, Sweep, plain
+from torchtd.config.component import Component, FieldPath, narrowed
+from torchtd.config.sweep import Sweep, plain
 from torchtd.errors import SettingError
-from torchtd.ops.state import State
 
 C = TypeVar("C", bound=Component)
 Places = Mapping[int, int | Sequence[int]]  # by the number of an axis: one place along it, or several
@@ -70,15 +67,10 @@ class Grid:
             return np.zeros_like(places)  # a dataset's result must not depend on which others are there
         return places if isinstance(axis.values, range) else np.asarray(axis.values)[places]
 
-    def bind(self, settings: C, learners: np.ndarray, state: State) -> C:
-        """Turn every setting into a tensor of `state`, swept or not, so that one kernel serves all their values."""
-
-        def column(path: FieldPath, value: Setting, real: bool) -> Tensor:
-            if isinstance(value, Sweep):
-                value = np.asarray(value.values)[self.places(self._sweeps[path][0], learners)].repeat(state.envs)
-            return state.setting(str(path[-1]), value, state.dtype if real else torch.int64)
-
-        return replace_settings(on_device(settings, state.dtype, state.device), column)
+    def column(self, path: FieldPath, sweep: Sweep, learners: np.ndarray) -> np.ndarray:
+        """Each learner's value of the sweep at this path."""
+        axis, _ = self._sweeps[path]
+        return np.asarray(sweep.values)[self.places(axis, learners)]
 
     def pick(self, settings: C, learner: int) -> C:
         """One learner's settings, as plain numbers."""
@@ -161,21 +153,3 @@ class Grid:
                 key = key * len(first) + kinds[self.places(number, learners)]
         order = np.argsort(key, kind="stable")
         yield from np.split(order, np.flatnonzero(np.diff(key[order])) + 1)
-
-
-def on_device(value: Any, dtype: torch.dtype, device: torch.device) -> Any:
-    """Copy a component with the tensors that it holds on `device`, and the real ones in `dtype`."""
-
-    def moved(tensor: Tensor, place: Place) -> Tensor:
-        return tensor.detach().to(dtype if tensor.is_floating_point() else tensor.dtype).to(device)
-
-    return map_tree(value, Tensor, moved, attributes)
-
-
-def repeated(component: C, count: int, dtype: torch.dtype, device: torch.device) -> C:
-    """Give a component without sweeps the form that it has in a step of `count` environments."""
-
-    def column(path: FieldPath, value: Setting, real: bool) -> Tensor:
-        return torch.full((count,), float(value), dtype=dtype, device=device)
-
-    return replace_settings(on_device(component, dtype, device), column)

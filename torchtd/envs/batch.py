@@ -5,10 +5,9 @@ from torch import Tensor
 
 from torchtd.config.checks import check_count, check_seed
 from torchtd.config.component import require_single
-from torchtd.config.grid import repeated
 from torchtd.envs.base import MAX_STEPS, Environment, move, observe, select_state, start, time_limit, validate_env
 from torchtd.errors import SettingError
-from torchtd.ops.devices import check_device, check_dtype
+from torchtd.ops.devices import check_device, check_dtype, repeated
 from torchtd.ops.noise import Noise
 from torchtd.ops.primitives import in_range, when
 

@@ -6,9 +6,9 @@ import numpy as np
 import torch
 from scipy import sparse
 
-from torchtd.config.grid import repeated
 from torchtd.errors import SettingError
 from torchtd.features.base import DenseFeatures, Features, encode, vectors_of
+from torchtd.ops.devices import repeated
 
 Array = Any  # dense or sparse
 

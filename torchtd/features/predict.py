@@ -1,13 +1,11 @@
 """Values from weights, outside a step."""
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from torchtd.config.grid import Grid, repeated
 from torchtd.features.base import DenseFeatures, Features, encode, vectors_of
+from torchtd.ops.devices import repeated
 from torchtd.ops.primitives import ordered_sum
-from torchtd.step.job import Components
 
 AT_ONCE = 2**22  # weights or inputs that are gathered in one go
 
@@ -22,18 +20,6 @@ def values_at(features: Features, weights: Tensor, learners: Tensor, obs: Tensor
     with torch.no_grad():
         values = _products(features, weights, learners, vectors_of(features, obs, weights.shape[1], weights.dtype))
     return values if features.has_actions(weights) else values[..., 0]
-
-
-def predict(grid: Grid, settings: Components, weights: Tensor, obs: Tensor) -> Tensor:
-    """Every learner's values under its own features: [learner, observation(, action)]."""
-    values = None
-    for group in grid.groups(np.arange(grid.size), ("features",)):
-        features, learners = grid.pick(settings, int(group[0])).features, torch.from_numpy(group).to(weights.device)
-        found = values_at(features, weights, learners[:, None], obs)
-        values = weights.new_empty(grid.size, *found.shape[1:]) if values is None else values
-        values[learners] = found
-    assert values is not None
-    return values
 
 
 def _sums(weights: Tensor, learners: Tensor, active: Tensor) -> Tensor:

@@ -4,13 +4,13 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-import torch
 
+from torchtd.episodes.labels import as_labels
 from torchtd.errors import SettingError
 from torchtd.exact import Solution
 from torchtd.features import Table
 from torchtd.policies import Fixed, as_policy, greedy
-from torchtd.results.result import Result
+from torchtd.results.result import Result, as_observations
 
 Chances = Callable[[np.ndarray], np.ndarray]  # from a batch of observations to weights [observation, action]
 
@@ -54,24 +54,17 @@ def _listed(source: Any) -> Chances:
 
 
 def _learnt(result: Result, coordinates: dict[str, Any]) -> Chances:
-    one = result.sel(**result.grid.coordinates(result.grid.find(coordinates)))
-    if not one.n_actions:
-        raise SettingError("a policy needs action values, but this run learnt state values")
-    if one.summary_arrays["diverged"][0]:
-        raise SettingError(f"the learner at {coordinates} diverged, so it has no greedy policy")
+    one = result.controller(coordinates, "a policy")
+    if one.states is not None:
+        return _logged(one.policy(), one.states)
     if isinstance(one.settings.features, Table):
-        return _listed(one.policy()) if one.states is None else _logged(one.policy(), one.states)
-    available = getattr(one.settings.env, "available", None)
-
-    def chances(obs: np.ndarray) -> np.ndarray:
-        values = one.predict(obs)[0].cpu()
-        return greedy(values if available is None else torch.where(available[obs].cpu(), values, -torch.inf)).numpy()
-
-    return chances
+        return _listed(one.policy())
+    variant = one.variants[0]
+    return lambda obs: greedy(variant.predict(as_observations(obs), variant.available)[0]).cpu().numpy()
 
 
 def _logged(fixed: Fixed, states: list[Any]) -> Chances:
     """By the log's own labels. In a state that the log lacks, all actions tie."""
     table = np.pad(fixed.probabilities.numpy(), [(0, 1), (0, 0)], constant_values=1)
     numbers = {label: number for number, label in enumerate(states)}
-    return lambda obs: table[[numbers.get(label, -1) for label in obs.tolist()]]
+    return lambda obs: table[[numbers.get(label, -1) for label in as_labels(obs)]]

@@ -14,7 +14,8 @@ import psutil
 import torch
 from torch import Tensor
 
-from torchtd.config.sweep import changed
+from torchtd.config.component import FieldPath, replace_settings
+from torchtd.config.sweep import Setting, changed
 from torchtd.errors import SettingError
 from torchtd.ops import cgroups
 
@@ -22,6 +23,7 @@ CPU = torch.device("cpu")
 CACHE_LINE = 64  # bytes. A vector that straddles two is slower to store
 OMP_PAUSE_SOFT = 1
 
+C = TypeVar("C")
 P = ParamSpec("P")
 R = TypeVar("R")
 
@@ -84,6 +86,15 @@ def on_device(
         if converted is not None and copy.data_ptr() != part.data_ptr() and not is_built_in(type(value).__module__):
             converted.append((part, copy))
     return changed(value, parts)
+
+
+def repeated(component: C, count: int, dtype: torch.dtype, device: torch.device) -> C:
+    """Give a component without sweeps the form that it has in a step of `count` environments."""
+
+    def column(path: FieldPath, value: Setting, real: bool) -> Tensor:
+        return torch.full((count,), float(value), dtype=dtype, device=device)
+
+    return replace_settings(on_device(component, dtype, device), column)
 
 
 def is_built_in(module: str) -> bool:

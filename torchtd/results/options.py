@@ -1,14 +1,14 @@
-"""The arguments of a training run that cannot be swept."""
+"""The arguments of a run that cannot be swept."""
 
 import dataclasses
-from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterator
+from typing import Any
 
 import torch
 
-from torchtd.config.checks import check_choice, check_count
+from torchtd.config.checks import check_choice, check_count, check_flag
 from torchtd.config.grid import Grid, Places
-from torchtd.config.sweep import Sweep, is_number
+from torchtd.config.sweep import Sweep
 from torchtd.engines import ENGINES
 from torchtd.envs.base import MAX_STEPS
 from torchtd.errors import SettingError
@@ -16,12 +16,7 @@ from torchtd.ops.devices import check_dtype
 from torchtd.results.warm_start import Start
 from torchtd.step.job import MAX_BINS
 
-if TYPE_CHECKING:
-    from torchtd.results.result import Result
-
 MAX_ENVS = 2**24  # float32 counts the hits on one entry exactly up to here
-
-Callback = Callable[["Result"], Any]
 
 
 def budget_of(steps: Any, episodes: Any) -> tuple[str, int]:
@@ -44,16 +39,17 @@ class Options:
     keep_values: bool
     engine: str
     device: Any  # its name; a saved run's, or a cluster's, may not be present here
-    dtype: torch.dtype
+    dtype: torch.dtype | None  # None leaves it to each learner's settings
     start: Start | None
 
     def __post_init__(self) -> None:
-        for name in (name for name, value in vars(self).items() if isinstance(value, Sweep)):
-            raise SettingError(f"{name} cannot be swept")
-        check_choice("update", self.update, ("step", "episode"))
+        if swept := [name for name, value in vars(self).items() if isinstance(value, Sweep)]:
+            raise SettingError(f"{swept[0]} cannot be swept")
+        check_choice("update", self.update, ("step", "episode", "batch"))
         check_choice("engine", self.engine, ENGINES)
         self.envs, self.bins = check_count("envs", self.envs, MAX_ENVS), check_count("bins", self.bins, MAX_BINS)
-        self.dtype, self.keep_values = check_dtype(self.dtype), bool(self.keep_values)
+        self.dtype = None if self.dtype is None else check_dtype(self.dtype)
+        self.keep_values = check_flag("keep_values", self.keep_values)
         self.device = str(self.device) if isinstance(self.device, torch.device) else self.device
         self.record = list(self.record) if isinstance(self.record, Iterator | set) else self.record
 
@@ -68,27 +64,3 @@ class Options:
     def arguments(self) -> dict[str, Any]:
         rest = {name: value for name, value in vars(self).items() if name not in ("unit", "budget", "start")}
         return {f"{self.unit}s": self.budget, **rest}
-
-
-@dataclasses.dataclass(frozen=True)
-class Oversight:
-    """Those that say where a run goes and how it is watched."""
-
-    progress: bool | None = None
-    callback: Callback | None = None
-    client: Any = None
-    checkpoint_every: float | None = None
-
-    def checked(self, out: Any) -> "Oversight":
-        every = self.checkpoint_every
-        if every is not None and not (is_number(every) and every >= 0):
-            raise SettingError(f"checkpoint_every must be a number of seconds, got {every!r}")
-        if every is not None and out is None:
-            raise SettingError("checkpoint_every needs out=, the folder to write the checkpoints in")
-        if self.callback is not None and not callable(self.callback):
-            raise SettingError(f"callback must be a function of a Result, got {self.callback!r}")
-        if self.client is not None and not hasattr(self.client, "scheduler_info"):
-            raise SettingError(f"client must be a dask.distributed.Client, got {self.client!r}")
-        if self.client is not None and self.callback is not None:
-            raise SettingError("callback cannot be used with client, since each shard goes at its own pace")
-        return self

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -11,13 +11,15 @@ import torch
 from torch import Tensor
 
 from torchtd.config.axes import swept_axes
-from torchtd.config.checks import check_count, check_kind
+from torchtd.config.checks import check_choice, check_count, check_flag, check_kind
 from torchtd.config.grid import Grid
+from torchtd.episodes.labels import as_labels
 from torchtd.errors import SettingError
 from torchtd.policies import EpsilonGreedy, Fixed
 from torchtd.results import tables
 from torchtd.results.options import MAX_ENVS, Options
 from torchtd.results.variant import Variant
+from torchtd.results.warm_start import Start
 from torchtd.step.job import Components
 
 if TYPE_CHECKING:
@@ -42,6 +44,7 @@ class Result:
     curve_arrays: dict[str, np.ndarray]  # [learner, bin, ...]
     summary_arrays: dict[str, np.ndarray]  # [learner]
     greedy_arrays: np.ndarray | None = None  # [return or chance of finishing, learner], once known
+    discounted_arrays: np.ndarray | None = None  # the same at the task's discount
     options: Options | None = None  # set by td.train alone
     # These are set by td.fit alone.
     visits: Tensor | None = None  # [dataset, state(, action)]
@@ -64,6 +67,11 @@ class Result:
     def n_actions(self) -> int:
         """0 where every learner has state values."""
         return max(variant.n_actions for variant in self.variants)
+
+    @property
+    def discounted(self) -> bool:
+        """Whether any of its environments has a gamma below 1."""
+        return any(variant.discounted for variant in self.variants)
 
     @functools.cached_property
     def weights(self) -> Tensor:
@@ -127,7 +135,7 @@ class Result:
             if len(kept):
                 arrays = {name: array[rows] for name, array in variant.arrays.items()}
                 settings = self.grid.narrow(variant.settings, places)
-                variants.append(Variant(settings, grid.part(kept), variant.n_actions, arrays))
+                variants.append(dataclasses.replace(variant, settings=settings, grid=grid.part(kept), arrays=arrays))
         still_splits = any(sweep.splits for axis in grid.axes for sweep in axis.sweeps)
         datasets = np.atleast_1d(places.get(len(self.dims) - 1, range(self.grid.shape[-1])))
         visits, actions = None if self.visits is None else self.visits[datasets], self.actions
@@ -141,6 +149,7 @@ class Result:
             curve_arrays={name: curve[learners] for name, curve in self.curve_arrays.items()},
             summary_arrays={name: column[learners] for name, column in self.summary_arrays.items()},
             greedy_arrays=None if self.greedy_arrays is None else self.greedy_arrays[:, learners],
+            discounted_arrays=None if self.discounted_arrays is None else self.discounted_arrays[:, learners],
             options=self.options and self.options.narrow(self.grid, places),
             visits=visits,
             actions=actions,
@@ -162,17 +171,26 @@ class Result:
             **({"init": options.start.repeated(grid, swept_axes(settings))} if options.start else {}),
         }
 
-    def greedy_return(self, episodes: int | None = None) -> "xarray.DataArray":
-        """The expected undiscounted return of acting greedily, with ties uniform. It is NaN for a diverged learner.
+    def greedy_return(self, episodes: int | None = None, *, discounted: bool = False) -> "xarray.DataArray":
+        """The expected return of acting greedily, with ties uniform. It is NaN for a diverged learner.
 
-        An episode is cut at the time limit, or else at 1,000 steps. The coordinate "finished" is the chance that it
-        terminates by then. Both are exact if the environment has a model, and otherwise means over 100 episodes.
-        With `episodes` they are always means, over that many.
+        An episode runs to its end or to the time limit. Without a limit, one that never ends is cut at about 1,000
+        steps. The coordinate "finished" is the chance that it terminates. Both are exact if the environment has a
+        model, and otherwise means over 100 episodes.
+
+        Args:
+            episodes: Play this many, even if there is a model.
+            discounted: Discount the rewards by the environment's gamma.
         """
-        if episodes is None and self.greedy_arrays is None:
-            self.greedy_arrays = self._greedy(None)
-        found = self.greedy_arrays if episodes is None else self._greedy(check_count("episodes", episodes, MAX_ENVS))
-        assert found is not None
+        discounted = check_flag("discounted", discounted) and self.discounted
+        if episodes is not None:
+            found = self._greedy(check_count("episodes", episodes, MAX_ENVS), discounted)
+        elif discounted:
+            found = self._greedy(None, True) if self.discounted_arrays is None else self.discounted_arrays
+            self.discounted_arrays = found
+        else:
+            found = self._greedy(None, False) if self.greedy_arrays is None else self.greedy_arrays
+            self.greedy_arrays = found
         return self.label(found[0]).assign_coords(finished=self.label(found[1])).rename("greedy_return")
 
     def has_greedy_return(self) -> bool:
@@ -182,49 +200,60 @@ class Result:
 
     def policy(self, **coordinates: Any) -> Fixed:
         """The greedy policy of the learner at these coordinates, such as `alpha=0.1, seed=3`, with ties uniform."""
+        one = self.controller(coordinates, "policy()")
+        variant = one.variants[0]
+        if one.visits is None:
+            values = variant.predict(variant.observations(), variant.available)
+        else:
+            values = variant.predict(torch.arange(one.visits.shape[1]), logged_actions(one.visits[0]))
+        return EpsilonGreedy(0).fixed(values[0])
+
+    def controller(self, coordinates: dict[str, Any], caller: str) -> "Result":
+        """The one learner at these coordinates, checked to have a greedy policy."""
         one = self.sel(**self.grid.coordinates(self.grid.find(coordinates)))
-        one._require_actions("policy()")
+        one._require_actions(caller)
         if one.summary_arrays["diverged"][0]:
             raise SettingError(f"the learner at {coordinates} diverged, so it has no greedy policy")
-        # Generated tracks that share a batch all have tables as long as the longest.
-        values = one.values[0, : getattr(one.settings.env, "n_observations", None)].cpu()
-        if one.visits is not None:
-            values = torch.where(logged_actions(one.visits[0]), values, -torch.inf)
-        available = getattr(one.settings.env, "available", None)
-        if available is not None:
-            values = torch.where(available.cpu(), values, -torch.inf)
-        return EpsilonGreedy(0).fixed(values)
+        return one
 
     def predict(self, obs: Any) -> Tensor:
         """Every learner's values for a batch of observations: [..., observation(, action)].
 
         One number gives no observation axis. A result of `td.fit` takes the log's own labels.
         """
-        obs = torch.as_tensor(obs if self.states is None else self._state_numbers(obs))
+        obs = as_observations(obs if self.states is None else self._state_numbers(obs))
         values = self._joined("values", lambda variant: variant.predict(torch.atleast_1d(obs)))
         return values if obs.dim() else values.squeeze(len(self.dims))
 
     def to_frame(self, what: str = "curves") -> "pandas.DataFrame":
-        """A tidy table: of "curves", with a row for each learner and bin, or of the "summary", with one a learner."""
-        return tables.frame(self, what)
+        """A tidy table: of "curves", with a row per learner and bin, or of the "summary", with one per learner."""
+        check_choice("what", what, ("curves", "summary"))
+        if what == "curves":
+            return tables.by_bin(self.grid, self.unit, self.bin_ends, self.curve_arrays)
+        columns = dict(self.summary_arrays)
+        if self.has_greedy_return():
+            greedy = self.greedy_return()
+            columns |= {"greedy_return": greedy.values.ravel(), "finished": greedy["finished"].values.ravel()}
+        return tables.by_learner(self.grid, columns)
 
     def to_csv(self, path: str | os.PathLike[str], what: str = "curves") -> None:
         """Write `to_frame(what)` as a CSV file."""
         tables.write_csv(self.to_frame(what), path)
 
-    def _greedy(self, episodes: int | None) -> np.ndarray:
+    def _greedy(self, episodes: int | None, discounted: bool) -> np.ndarray:
         from torchtd.run.greedy_play import played_returns  # it builds on results itself
 
         self._require_actions("greedy_return()")
-        found, diverged = np.full((2, self.grid.size), np.nan), self.summary_arrays["diverged"]
+        found, summary = np.full((2, self.grid.size), np.nan), self.summary_arrays
+        lengths = summary["steps"] / np.where(summary["episodes"] > 0, summary["episodes"], np.nan)
         for variant in (variant for variant in self.variants if variant.n_actions):
             variant.require_task()
-            numbers, engine = variant.grid.numbers, "auto" if self.engine == "fused" else "tensor"
+            rows, engine = variant.grid.numbers, "auto" if self.engine == "fused" else "tensor"
             if episodes is None and variant.has_greedy_return():
-                found[:, numbers] = variant.greedy_returns(diverged[numbers])
+                found[:, rows] = variant.greedy_returns(summary["diverged"][rows], discounted)
             else:
-                found[:, numbers] = played_returns(variant, episodes or PLAYED_EPISODES, engine)
-        return np.where(diverged, np.nan, found)
+                found[:, rows] = played_returns(variant, episodes or PLAYED_EPISODES, engine, discounted, lengths[rows])
+        return np.where(summary["diverged"], np.nan, found)
 
     def _joined(self, what: str, of: Callable[[Variant], Tensor]) -> Tensor:
         """One array on the result's axes, from each variant's [learner, ...]."""
@@ -235,9 +264,9 @@ class Result:
             raise SettingError(f"the learners' {what} differ in shape: choose one, as in result.sel({example})")
         if len(arrays) == 1:
             return arrays[0].unflatten(0, self.grid.shape)
-        joined = arrays[0].new_empty(self.grid.size, *arrays[0].shape[1:])
+        joined = max(arrays, key=Tensor.element_size).new_empty(self.grid.size, *arrays[0].shape[1:])
         for variant, array in zip(self.variants, arrays, strict=True):
-            joined[variant.grid.numbers] = array
+            joined[variant.grid.numbers] = array.to(joined.dtype)
         return joined.unflatten(0, self.grid.shape)
 
     def _require_actions(self, caller: str) -> None:
@@ -246,11 +275,11 @@ class Result:
 
     def _state_numbers(self, labels: Any) -> Any:
         numbers = {label: number for number, label in enumerate(self.states or ())}
-        labels = labels.tolist() if hasattr(labels, "tolist") else labels
+        labels = as_labels(labels)
 
         def number(label: Any) -> int:
             for key in label, str(label):  # a label that JSON cannot hold is saved as text
-                if key in numbers:
+                if isinstance(key, Hashable) and key in numbers:
                     return numbers[key]
             raise SettingError(f"state {label!r} is not in the recorded episodes")
 
@@ -259,6 +288,30 @@ class Result:
 
 def check_result(result: object) -> None:
     check_kind("result", result, Result, "what td.train returns")
+
+
+def start_from(init: Any, states: Any = None, actions: Any = None) -> tuple[Start | None, Any]:
+    """Split `init` into weights to start from and a number. A log's labels must be those of an earlier fit."""
+    if isinstance(init, Result):
+        for name, before, now in ("states", init.states, states), ("actions", init.actions, actions):
+            if before is not None and now is not None and list(map(str, before)) != list(map(str, now)):
+                raise SettingError(
+                    f"init was fitted to other {name} than these episodes have, so its weights do not apply"
+                )
+        return Start.of(init.grid, init.variants), 0.0
+    if isinstance(init, Tensor | np.ndarray) and init.ndim:
+        return Start.everywhere(init), 0.0
+    return (init, 0.0) if isinstance(init, Start) else (None, init)
+
+
+def as_observations(obs: Any) -> Tensor:
+    try:
+        tensor = obs if isinstance(obs, Tensor) else torch.from_numpy(np.array(obs))
+    except (TypeError, ValueError):
+        tensor = None
+    if tensor is None or tensor.is_complex() or not tensor.numel():
+        raise SettingError(f"obs must be a number, or a batch of one or more observations as numbers; got {obs!r}")
+    return tensor
 
 
 def logged_actions(visits: Tensor) -> Tensor:

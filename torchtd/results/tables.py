@@ -8,38 +8,33 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from torchtd.config.checks import check_choice
+from torchtd.config.grid import Grid
 from torchtd.errors import SettingError
 
 if TYPE_CHECKING:
     import pandas
 
-    from torchtd.results.result import Result
-
 FORMULA = re.compile(r"'*\s*[=+\-@]")
 
 
-def frame(result: "Result", what: str) -> "pandas.DataFrame":
-    """A column for each coordinate, and then for each number. A curve of arrays has one for each element."""
+def by_learner(grid: Grid, columns: dict[str, np.ndarray], repeats: int = 1) -> "pandas.DataFrame":
+    """A column for each coordinate, and then these, with `repeats` rows per learner."""
     import pandas
 
-    check_choice("what", what, ("curves", "summary"))
-    grid, repeats = result.grid, len(result.bin_ends) if what == "curves" else 1
-    columns: dict[str, Any] = {}
+    coordinates: dict[str, Any] = {}
     for number, axis in enumerate(grid.axes):
         places = grid.places(number, np.arange(grid.size)).repeat(repeats)
-        columns |= {labels.name: pandas.Series(labels.values).array[places] for labels in (axis, *axis.members)}
-    if what == "summary":
-        columns |= result.summary_arrays
-        if result.has_greedy_return():
-            greedy = result.greedy_return()
-            columns |= {"greedy_return": greedy.values.ravel(), "finished": greedy["finished"].values.ravel()}
-        return pandas.DataFrame(columns)
-    columns[result.unit] = np.tile(result.bin_ends, grid.size)
-    for name, curve in result.curve_arrays.items():
+        coordinates |= {labels.name: pandas.Series(labels.values).array[places] for labels in (axis, *axis.members)}
+    return pandas.DataFrame(coordinates | columns)
+
+
+def by_bin(grid: Grid, unit: str, bin_ends: np.ndarray, curves: dict[str, np.ndarray]) -> "pandas.DataFrame":
+    """A curve of arrays has a column for each element."""
+    columns = {unit: np.tile(bin_ends, grid.size)}
+    for name, curve in curves.items():
         for element in np.ndindex(curve.shape[2:]):
             columns["_".join(map(str, (name, *element)))] = curve[:, :, *element].ravel()
-    return pandas.DataFrame(columns)
+    return by_learner(grid, columns, len(bin_ends))
 
 
 def write_csv(table: "pandas.DataFrame", path: str | os.PathLike[str]) -> None:

@@ -1,4 +1,4 @@
-"""The learners of a result that have one shape, and what follows from their weights."""
+"""The learners of a result that share a shape and a dtype, and what follows from their weights."""
 
 import dataclasses
 import functools
@@ -8,17 +8,20 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from torchtd.config.component import FieldPath
 from torchtd.config.grid import Grid
-from torchtd.envs import Racetrack
-from torchtd.envs.base import Environment, time_limit
+from torchtd.config.sweep import values_of
+from torchtd.envs.base import Environment
 from torchtd.errors import SettingError
 from torchtd.features import Features, Table
-from torchtd.features.predict import predict, values_at
-from torchtd.step.job import Components
+from torchtd.results.reading import Learnt, masked, through_acting
+from torchtd.rules import Rule
+from torchtd.step.acting import space_of
+from torchtd.step.job import Components, Job
 
-GREEDY_HORIZON = 1_000  # steps, where the task has no time limit
+GREEDY_HORIZON = 1_000  # steps, after which a played episode that does not finish is cut
 
-Arrays = dict[str, Tensor]  # each with one row a learner, under a name such as "weights" or "curves/return"
+Arrays = dict[str, Tensor]  # each with one row per learner, under a name such as "weights" or "extra/NAME"
 
 
 def under(prefix: str, arrays: Arrays) -> Arrays:
@@ -31,7 +34,19 @@ class Variant:
     grid: Grid  # its part of the result's
     n_actions: int  # 0 for state values
     arrays: Arrays  # "weights" and each "extra/NAME", [learner, ...]; none if they were dropped
-    own_acting: bool = False  # its policy chose by the rule's `acting`, and not by these weights alone
+    # These are saved, since a loaded result has only descriptions of a user's classes.
+    own_acting: bool = False  # its policy chose by the rule's `acting`, and not by the weights alone
+    discounted: bool = False  # the env's gamma is below 1
+    available: Tensor | None = None  # the env's
+
+    def __post_init__(self) -> None:
+        if isinstance(env := self.settings.env, Environment):
+            self.discounted, self.available = bool(min(values_of(env.gamma)) < 1), env.available
+
+    @classmethod
+    def of(cls, job: Job, arrays: Arrays) -> "Variant":
+        own_acting = job.n_actions > 0 and not job.settings.rule.acts_on_values(job.settings.features)
+        return cls(job.settings, job.grid, job.n_actions, arrays, own_acting)
 
     @property
     def weights(self) -> Tensor:
@@ -41,7 +56,8 @@ class Variant:
 
     @property
     def is_table(self) -> bool:
-        return isinstance(self.settings.features, Table)
+        """Whether its weights are its values."""
+        return isinstance(self.settings.features, Table) and not self.own_acting
 
     def find(self, learners: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Which of these learners of the result are in this variant, and their rows here."""
@@ -50,55 +66,89 @@ class Variant:
         found = np.flatnonzero(numbers[rows] == learners)
         return found, rows[found]
 
-    def values(self) -> Tensor:
-        if self.is_table:
-            return self.weights
+    def observations(self) -> Tensor:
+        """All of them. Generated tracks that share a batch have tables as long as the longest, which is ignored."""
+        if isinstance(self.settings.features, Table) and not isinstance(self.settings.env, Environment):
+            return torch.arange(self.weights.shape[1])
         if self._env().n_observations is None:
             raise SettingError(
                 "env has no n_observations, so its values cannot be listed: "
                 "use predict(obs), or td.gym.policy(result) to act"
             )
-        return self.predict(torch.arange(self._env().n_observations))
+        return torch.arange(self._env().n_observations)
 
-    def predict(self, obs: Tensor) -> Tensor:
-        self._require_features()
-        return predict(self.grid, self.settings, self.weights, obs.to(self.weights.device))
+    def values(self) -> Tensor:
+        return self.weights if self.is_table else self.predict(self.observations())
+
+    def predict(self, obs: Tensor, available: Tensor | None = None) -> Tensor:
+        """[learner, observation(, action)]. With `available`, the other actions have the value -infinity."""
+        self._require_parts()
+        weights, values = self.weights, None
+        for group in self.grid.groups(np.arange(self.grid.size), *self._reading()):
+            learners = torch.from_numpy(group).to(weights.device)
+            one = self.grid.pick(self.settings, int(group[0]))
+            found = self._read(one, learners[:, None], obs.to(weights.device), available)
+            values = weights.new_empty(self.grid.size, *found.shape[1:]) if values is None else values
+            values[learners] = found
+        assert values is not None
+        return values
 
     def has_greedy_return(self) -> bool:
-        if not (self.n_actions and self.arrays and isinstance(self.settings.features, Features)):
+        """Whether it can be worked out exactly."""
+        if not (self.n_actions and self.arrays):
+            return False
+        try:
+            self.require_task()
+        except SettingError:
             return False
         env = self.grid.pick(self.settings, 0).env
-        return isinstance(env, Environment) and (type(env).model is Racetrack.model or env.model() is not None)
+        return env is not None and env.compact_model() is not None
 
-    def greedy_returns(self, diverged: np.ndarray, report: Callable[[], None] = lambda: None) -> np.ndarray:
+    def greedy_returns(
+        self, diverged: np.ndarray, discounted: bool, report: Callable[[], None] = lambda: None
+    ) -> np.ndarray:
         """[return or chance of finishing, learner]. `report` is called often on the way."""
-        from torchtd.exact.greedy import greedy_returns
+        from torchtd.exact.greedy import greedy_returns  # scipy is loaded only here
         from torchtd.exact.model import task_of
 
         weights = self.weights
 
-        def learnt(one: Components, learners: np.ndarray, obs: np.ndarray) -> np.ndarray:
+        def learnt(one: Components, available: Tensor | None, learners: np.ndarray, obs: np.ndarray) -> np.ndarray:
             report()
             if self.is_table and weights.is_cpu:  # several times quicker
                 values = weights.flatten(0, 1).numpy().take(learners * weights.shape[1] + obs, 0)
-            else:
-                where = (torch.from_numpy(numbers).to(weights.device) for numbers in (learners, obs))
-                values = values_at(one.features, weights, *where).cpu().numpy()
-            available = getattr(one.env, "available", None)
-            return values if available is None else np.where(available.cpu().numpy()[obs], values, -np.inf)
+                return masked(torch.from_numpy(values), available, torch.from_numpy(obs)).numpy()
+            rows, seen = (torch.from_numpy(numbers).to(weights.device) for numbers in (learners, obs))
+            return self._read(one, rows, seen, available).cpu().numpy()
 
         found, sound = np.full((2, self.grid.size), np.nan), np.flatnonzero(~diverged)
-        for group in self.grid.groups(sound, ("env",), ("features",), ("max_episode_steps",)) if len(sound) else ():
+        for group in self.grid.groups(sound, ("env",), ("max_episode_steps",), *self._reading()) if len(sound) else ():
             one = self.grid.pick(self.settings, int(sound[group[0]]))
             assert one.env is not None
-            mdp, horizon = task_of(one.env, "greedy_return()"), time_limit(one.env, one.max_episode_steps)
-            observed = functools.partial(learnt, one)
-            found[:, sound[group]] = greedy_returns(mdp, observed, sound[group], horizon or GREEDY_HORIZON)
+            task = task_of(one.env, "greedy_return()")
+            by_observation = functools.partial(learnt, one, one.env.available)
+            found[:, sound[group]] = greedy_returns(task, by_observation, sound[group], one.max_episode_steps or 1000)
         return found
 
     def require_task(self) -> None:
+        """Check that its learners can act in their environment as they did in training."""
         self._env()
-        self._require_features()
+        self._require_parts()
+        if self.own_acting:
+            one, device = self.grid.pick(self.settings, 0), self.weights.device
+            assert one.env is not None
+            obs = space_of(one.env, self.n_actions).example().to(device)
+            self._read(one, torch.zeros(len(obs), dtype=torch.int64, device=device), obs, self.available)
+
+    def _reading(self) -> list[FieldPath]:
+        """The settings that decide how the weights are read."""
+        return [("features",), ("rule",), ("env", "gamma")] if self.own_acting else [("features",)]
+
+    def _read(self, one: Components, learners: Tensor, obs: Tensor, available: Tensor | None) -> Tensor:
+        values = Learnt(one.features, self.weights, learners, available)
+        if self.own_acting:
+            return through_acting(values, one, under("extra/", self.arrays), obs)
+        return values.read_all(obs)
 
     def _env(self) -> Environment:
         if not isinstance(self.settings.env, Environment):
@@ -106,6 +156,11 @@ class Variant:
             raise SettingError(f"this needs the environment, but the result {why}")
         return self.settings.env
 
-    def _require_features(self) -> None:
+    def _require_parts(self) -> None:
         if not isinstance(self.settings.features, Features):
             raise SettingError("this result was loaded, and its features are not part of torchtd: use its weights")
+        if self.own_acting and not isinstance(self.settings.rule, Rule):
+            raise SettingError(
+                f"this result was loaded, and its rule {self.settings.rule!r} has an acting() of its own: "
+                "use its weights, or td.resume(folder, rule=...) to give it the rule again"
+            )

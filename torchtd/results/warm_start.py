@@ -75,9 +75,10 @@ class Start(Component):
         found: dict[str, Tensor] = {}
         for name, shape in shapes.items():
             if all(name in arrays and arrays[name].shape[1:] == shape for arrays in sources.values()):
-                found[name] = self.arrays[variant[0]][name].new_empty(grid.size, *shape)
+                widest = max((arrays[name] for arrays in sources.values()), key=Tensor.element_size)
+                found[name] = widest.new_empty(grid.size, *shape)
                 for number, arrays in sources.items():
-                    found[name][variant == number] = arrays[name][row[variant == number]]
+                    found[name][variant == number] = arrays[name][row[variant == number]].to(widest)
         return found
 
     def _relabelled(self, old: Axis, new: Axis) -> "Start":

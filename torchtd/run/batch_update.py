@@ -14,20 +14,22 @@ import torch
 from scipy import sparse
 from torch import Tensor
 
-from torchtd.config.component import Component, given_fields
-from torchtd.config.grid import Grid, repeated
-from torchtd.config.sweep import Varying, changed, values_of
+from torchtd.config.component import Place, map_tree, walk
+from torchtd.config.grid import Grid
+from torchtd.config.sweep import Varying, changed
+from torchtd.engines import make_engine
 from torchtd.errors import SettingError
 from torchtd.exact.linear import bellman_solver
 from torchtd.features import Table
 from torchtd.memory.memory import Memory
 from torchtd.memory.weights import Weights
-from torchtd.policies import EpsilonGreedy, Policy, Softmax
-from torchtd.results.result import Result, logged_actions
-from torchtd.rules import EmphaticTD, ExpectedSarsa, MonteCarlo, OffPolicyTD, Rule, TreeBackup
+from torchtd.ops.devices import CPU, repeated
+from torchtd.policies import Policy, Softmax, as_policy
+from torchtd.results.result import logged_actions
+from torchtd.rules import Rule
 from torchtd.rules.targets import chances_among
 from torchtd.run.logged import Logged
-from torchtd.run.shard import engine_for, run
+from torchtd.run.shard import Recipe
 from torchtd.step.job import Job
 
 HISTORY = 20  # passes that the acceleration remembers
@@ -39,53 +41,60 @@ ROUNDING = 1e-14  # of a mean increment, relative to the largest value
 SETTLED = 1e-8  # the most that a mean increment may be, relative to the first ones, when rounding stops the progress
 
 
-def settle(whole: Job, source: Logged, engine: str, progress: bool | None) -> Result:
-    visits = source.visits
+def settle(recipe: Recipe, whole: Job, start: Tensor | None) -> Tensor:
+    """The weights of a part of the recipe's job, from the weights `start` or else from `init`."""
+    source = whole.source
+    assert isinstance(source, Logged)
+    visits = source.visits(whole.n_actions > 0)
     if visits is None or not isinstance(whole.settings.features, Table):
         raise SettingError("update='batch' needs features=Table(); td.LSTD gives the batch answer of linear TD(λ)")
     # The answer does not depend on the step size, so it is found once, with a step size of 1.
+    distinct, copies = _apart_from_alpha(whole.grid) if start is None else (np.arange(whole.grid.size),) * 2
     settings = changed(whole.settings, {"rule": changed(whole.settings.rule, {"alpha": 1.0})})
-    matters = [axis.path[:2] != ("rule", "alpha") for axis in whole.grid.axes]
-    job = dataclasses.replace(whole, settings=settings, grid=Grid(list(itertools.compress(whole.grid.axes, matters))))
+    job = dataclasses.replace(whole.part(distinct), settings=settings)
     first = job.learners()
     _check_rule(settings.rule, first.memory)
-    stepper, newton = engine_for(job, engine), _Newton(first.rule, source, visits, job.grid.size)
+    if start is not None:
+        first.memory.values.flat.copy_(start.flatten(1))
+    engine = make_engine(recipe.engine_name, job.miniature, job.grid.size, 1, job.device)
+    newton = _Newton(job, first.rule, source, visits)
 
     def mean_increment(weights: np.ndarray) -> np.ndarray:
         learners = job.learners()
         learners.memory.values.flat.copy_(torch.from_numpy(weights))
-        stepper.run(learners, lambda: None)
+        engine.run(learners, lambda: None)
         if not learners.memory.values.increments.isfinite().all():
             raise SettingError("update='batch' has no answer: the rule's increments are not finite")
         return learners.memory.values.increments.numpy() / newton.counts
 
     weights, settled = _accelerate(mean_increment, newton, first.memory.values.flat.numpy())
-    for learner in np.flatnonzero(~settled)[:1]:
-        where = [f"{name}={value!r}" for name, value in job.grid.coordinates(int(learner)).items() if name != "seed"]
+    if not settled.all():
+        coordinates = job.grid.coordinates(int(settled.argmin()))
+        where = ", ".join(f"{name}={value!r}" for name, value in coordinates.items() if name not in ("seed", "alpha"))
         raise SettingError(
-            f"update='batch' has no answer{' at ' * bool(where)}{', '.join(where)}: repeated presentation never "
+            f"update='batch' has no answer{' at ' if where else ''}{where}: repeated presentation never "
             "settles, as when a loop with rewards has no way out at gamma=1, or when Watkins's cut keeps flipping"
         )
-    result = run(whole, engine_for(whole, engine), progress, {})
-    shape = [size if counted else 1 for size, counted in zip(whole.grid.shape, matters, strict=True)]
-    result.variants[0].weights.unflatten(0, whole.grid.shape).copy_(
-        torch.from_numpy(weights).view(*shape, *visits.shape[1:])
-    )
-    return result
+    return torch.from_numpy(weights[copies]).view(-1, *visits.shape[1:])
+
+
+def _apart_from_alpha(grid: Grid) -> tuple[np.ndarray, np.ndarray]:
+    """One of each group of learners that differ only in their step size, and each learner's group."""
+    learners = np.arange(grid.size)
+    others = [number for number, axis in enumerate(grid.axes) if axis.path[:2] != ("rule", "alpha")]
+    places = np.stack([grid.places(axis, learners) for axis in others], 1)
+    _, distinct, copies = np.unique(places, return_index=True, return_inverse=True, axis=0)
+    return distinct, copies.ravel()
 
 
 def _check_rule(rule: Rule, memory: Memory) -> None:
-    name = type(rule).__name__
     if sum(isinstance(part, Weights) for part in memory.episodic) > 1:
-        raise SettingError(f"update='batch' needs a rule with one array of weights, and {name} has more")
-    parts = [rule, *(part for part in vars(rule).values() if isinstance(part, Component))]
-    if any(isinstance(part, Varying) for each in parts for part in vars(each).values()):
+        raise SettingError(f"update='batch' needs a rule with one array of weights, and {type(rule).__name__} has more")
+    if any(isinstance(part, Varying) for part, _ in walk(rule)):
         raise SettingError("update='batch' has no time for a schedule to follow: give a number")
-    # On a finite log these can have a fixed point that repeated presentation moves away from.
-    weighted = isinstance(rule, ExpectedSarsa | OffPolicyTD) and not isinstance(rule, TreeBackup)
-    if isinstance(rule, EmphaticTD) or (weighted and values_of(rule.lam) != (0,)):  # type: ignore[attr-defined]
+    if unsettled := rule.batching().unsettled:
         raise SettingError(
-            f"update='batch' does not take {name}{'' if isinstance(rule, EmphaticTD) else ' with lam above 0'}, "
+            f"update='batch' does not take {unsettled}, "
             "which need not settle on a finite log: use TreeBackup, or OffPolicyTD with lam=0"
         )
 
@@ -93,33 +102,36 @@ def _check_rule(rule: Rule, memory: Memory) -> None:
 class _Newton:
     """The step that would be exact if the rule's λ-returns followed the log's transition counts."""
 
-    def __init__(self, rule: Rule, source: Logged, visits: Tensor, learners: int) -> None:
-        log, entries, copies = source.log, visits[0].numel(), learners // len(visits)
+    def __init__(self, job: Job, rule: Rule, source: Logged, visits: Tensor) -> None:
+        """`rule` is the job's, with a tensor for each setting."""
+        log, entries, learners = source.log, visits[0].numel(), job.grid.size
+        datasets, batching = job.grid.places(-1, np.arange(learners)), job.settings.rule.batching()
         self._actions = visits.shape[2] if visits.dim() > 2 else 1
         self._states = entries // self._actions
         self._off_policy = visits.dim() > 2 and not rule.on_policy
-        self._allowed = logged_actions(visits).repeat(copies, 1, 1).flatten(0, 1) if self._off_policy else None
-        self._target = _target_of(rule, learners, self._states)
+        self._allowed = logged_actions(visits[datasets]).flatten(0, 1) if self._off_policy else None
+        self._target = _target_of(rule, job.settings.policy, learners, self._states)
         here, there = (
             source.dataset_of_row * entries + obs.long().numpy() * self._actions + action.numpy() % self._actions
             for obs, action in ((log.obs, log.action), (log.next_obs, log.next_action))
         )
         going, ratio = ~log.terminated.numpy(), np.ones(len(here))
-        if isinstance(rule, OffPolicyTD) and self._target and log.prob is not None:
-            table = self._target.table(self._states, source.logged_action_count)
+        if batching.by_ratio and self._target and log.prob is not None:
+            table = self._target.table(self._states, source.n_actions)
             ratio = table[log.obs.numpy(), log.action.numpy()] / log.prob.numpy()
-        counts = np.tile(np.bincount(here, ratio, visits.numel()), copies)
+        rows = (datasets[:, None] * entries + np.arange(entries)).ravel()  # each learner's, among the datasets'
+        counts = np.bincount(here, ratio, visits.numel())[rows]
         self.counts = np.where(counts > 0, counts, 1).reshape(learners, entries)
         seen = sparse.coo_array((ratio[going], (here[going], there[going])), shape=(visits.numel(),) * 2).tocsr()
         seen.eliminate_zeros()
-        seen = sparse.kron(sparse.eye_array(copies), seen, format="coo")
-        gamma, lam = (
-            np.broadcast_to(value, learners)
-            for value in (rule.gamma, getattr(rule, "lam", float(isinstance(rule, MonteCarlo))))
-        )
-        self._places, self._lam = (seen.row, seen.col), lam[seen.row // entries]
-        self._chance = seen.data / counts[seen.row] * gamma[seen.row // entries] * (1 - LEAK)
-        self._chance *= self._off_policy | (self._lam < 1)  # uncut returns at λ = 1 do not depend on the values
+        seen = seen[rows].tocoo()
+        owner = seen.row // entries
+        gamma = np.broadcast_to(rule.gamma, learners)
+        lam = np.broadcast_to(getattr(rule, "lam", 1.0 if batching.full_returns else 0.0), learners)
+        self._places, self._lam = (seen.row, owner * entries + seen.col % entries), lam[owner]
+        self._chance = seen.data / counts[seen.row] * gamma[owner] * (1 - LEAK)
+        if not self._off_policy:
+            self._chance[self._lam == 1] = 0  # uncut returns at λ = 1 do not depend on the values
         # A max can have many fixed points, with cut traces or on a loop that costs nothing, and a softmax at any
         # time. Only small steps find the one that repeated presentation reaches.
         self._follows = self._off_policy and (self._target is None or self._target.reads_values)
@@ -158,17 +170,16 @@ class _Newton:
         return self._solve(flat - self._traced @ flat).reshape(increment.shape)
 
 
-def _target_of(rule: Rule, learners: int, states: int) -> Policy | None:
-    """The policy of the rule's expectation, with its settings repeated for each learner's states."""
-    if not isinstance(rule, ExpectedSarsa | OffPolicyTD):
+def _target_of(rule: Rule, behaviour: Policy | None, learners: int, states: int) -> Policy | None:
+    """The policy of the rule's expectation, with its settings repeated for each learner's states. None is a max."""
+    target = as_policy(rule.target_policy(behaviour))
+    if target is None:
         return None
-    if rule.target is None:
-        return (
-            repeated(EpsilonGreedy(), learners * states, torch.float64, torch.device("cpu")) if rule.control else None
-        )
-    own = {field.name: getattr(rule.target, field.name) for field in given_fields(rule.target)}
-    own = {name: part for name, part in own.items() if isinstance(part, Tensor) and part.shape == (learners,)}
-    return changed(rule.target, {name: part.repeat_interleave(states) for name, part in own.items()})
+
+    def by_state(setting: Tensor, place: Place) -> Tensor:
+        return setting.repeat_interleave(states) if setting.shape == (learners,) else setting
+
+    return repeated(map_tree(target, Tensor, by_state), learners * states, torch.float64, CPU)
 
 
 def _accelerate(

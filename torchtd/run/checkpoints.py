@@ -11,8 +11,8 @@ from torchtd.results.description import Description
 from torchtd.results.result import Result
 from torchtd.results.unfinished import Unfinished
 from torchtd.results.variant import Arrays
-from torchtd.run.gather import Part
 from torchtd.run.interrupts import Interrupts
+from torchtd.run.outcome import Part
 from torchtd.run.plan import Plan
 
 EVERY = 30.0  # seconds

@@ -18,11 +18,11 @@ from distributed.protocol import pickle  # it can send classes that exist in a s
 
 from torchtd.engines.base import REPORT_EVERY
 from torchtd.errors import forwarded, warn
-from torchtd.ops.devices import check_device, free_bytes, plain_tensors
+from torchtd.ops.devices import CPU, check_device, free_bytes, plain_tensors
 from torchtd.results.variant import Arrays
-from torchtd.run.gather import CPU, Part
+from torchtd.run.outcome import Outcome, Part, Snapshot
 from torchtd.run.plan import SLICE_BYTES, USABLE, Plan, busy_size
-from torchtd.run.trainer import Trainer
+from torchtd.run.shard import Recipe, Shard
 
 SHARDS_PER_WORKER = 8  # so that the workers end together, and little is lost with one of them
 ASK_EVERY = 1.0  # seconds, whether the run has been given up
@@ -30,7 +30,9 @@ ASK_EVERY = 1.0  # seconds, whether the run has been given up
 _one_shard = threading.Lock()  # a shard uses all its worker's threads
 
 
-class Shard(NamedTuple):
+class _Order(NamedTuple):
+    """For a worker to run one shard."""
+
     run: str
     part: Part
     device: str
@@ -38,8 +40,8 @@ class Shard(NamedTuple):
 
 
 def run_on(
-    client: Any, plan: Plan, begun: Mapping[Part, bool], origin: Callable[[Part], Arrays], tick: Callable[[], None]
-) -> Generator[tuple[Part, Arrays], None, None]:
+    client: Any, plan: Plan, begun: Mapping[Part, bool], origin: Callable[[Part], Snapshot], tick: Callable[[], None]
+) -> Generator[tuple[Part, Outcome], None, None]:
     """Each part that is still to run with its outcome, as it arrives. `begun` says whether a saved part is finished."""
     while not client.nthreads():
         tick()
@@ -52,7 +54,7 @@ def run_on(
             dealer.deal()  # first, so that no worker idles while its outcome is saved
             for future, part in done.items():
                 outcome, notes = future.result()
-                yield part, {key: torch.tensor(array) for key, array in outcome.items()}
+                yield part, Outcome.from_arrays({key: torch.tensor(array) for key, array in outcome.items()})
                 for note in notes:
                     warn(note)
             tick()
@@ -66,7 +68,7 @@ class _Dealer:
     Left to itself, dask would queue all the shards on the worker that holds their recipe, one for each of its threads.
     """
 
-    def __init__(self, client: Any, plan: Plan, begun: Mapping[Part, bool], origin: Callable[[Part], Arrays]) -> None:
+    def __init__(self, client: Any, plan: Plan, begun: Mapping[Part, bool], origin: Callable[[Part], Snapshot]) -> None:
         self._client, self._plan, self._origin = client, plan, origin
         self._name = f"torchtd-{uuid.uuid4().hex}"
         self._dealt = dict(begun)  # whether each part whose bounds are fixed needs a worker no more
@@ -104,36 +106,28 @@ class _Dealer:
         """Cut the learners that are left into shards that suit these workers, given with their counts of threads."""
         plan, self._cut_for = self._plan, len(workers)
         share, threads = math.ceil(plan.grid.size / max(len(workers), 1)), max(workers.values(), default=1)
-        for number, trainer in enumerate(plan.trainers):
-            size = min(share, self._room // trainer.batch_bytes)  # a GPU is fastest with all that it can hold
+        for number, (job, footprint) in enumerate(zip(plan.jobs, plan.footprints, strict=True)):
+            size = min(share, self._room // footprint.running)  # a GPU is fastest with all that it can hold
             if self._on_cpu:
-                busy = busy_size(trainer, threads)
-                wanted = min(share // SHARDS_PER_WORKER, SLICE_BYTES // trainer.batch_bytes)
+                busy = busy_size(job, threads)
+                wanted = min(share // SHARDS_PER_WORKER, SLICE_BYTES // footprint.running)
                 size = min(size, max(wanted // busy, 1) * busy)
             plan.sizes[number] = max(int(size), 1)
         self.waiting = collections.deque(part for part in plan.parts(self._dealt) if not self._dealt.get(part))
 
     def _submit(self, part: Part, address: str) -> None:
         place = {"workers": [address], "allow_other_workers": True}  # if that worker is lost, dask picks another
-        rows = {key: array.to(CPU, copy=True) for key, array in self._origin(part).items()}  # a view sends its base
-        task = functools.partial(_run_shard, Shard(self._name, part, self._plan.options.device, rows))
+        origin = self._origin(part).to_arrays()
+        rows = {key: array.to(CPU, copy=True) for key, array in origin.items()}  # a view sends its base
+        task = functools.partial(_run_shard, _Order(self._name, part, self._plan.options.device, rows))
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Sending large graph")
             if part.variant not in self._recipes:  # a task, since scattered data would be lost with its worker
-                recipe, key = pickle.dumps(self._plan.trainers[part.variant]), f"{self._name}-{part.variant}"
+                recipe, key = pickle.dumps(self._plan.recipes[part.variant]), f"{self._name}-{part.variant}"
                 self._recipes = {part.variant: self._client.submit(bytes, recipe, key=key, **place)}
             key = f"{self._name}-{part.variant}-{part.start}-{part.stop}"
             future = self._client.submit(task, self._recipes[part.variant], key=key, **place)
         self.running[future], self._dealt[part] = (part, address), True
-
-
-def size_shards(client: Any, plan: Plan, tick: Callable[[], None]) -> None:
-    """`run_on` replaces it."""
-
-
-def run_shards(client: Any, plan: Plan, parts: Any, origin: Any, tick: Callable[[], None]) -> Any:
-    """`run_on` replaces it."""
-    return run_on(client, plan, origin.__self__._begun, origin, tick)
 
 
 def _device(name: str) -> torch.device:
@@ -153,16 +147,16 @@ def _measure(name: str) -> tuple[bool, int]:
 
 
 @functools.lru_cache(maxsize=2)
-def _trainer(recipe: bytes, device: torch.device) -> Trainer:
+def _unpacked(packed: bytes, device: torch.device) -> Recipe:
     """It keeps its compiled engine from one shard to the next. The recipe is the client's own, like the task's code."""
-    trainer = pickle.loads(recipe)
-    trainer.job = dataclasses.replace(trainer.job, device=device)
-    return trainer
+    recipe = pickle.loads(packed)
+    recipe.job = dataclasses.replace(recipe.job, device=device)
+    return recipe
 
 
 @plain_tensors
-def _run_shard(shard: Shard, recipe: bytes) -> tuple[dict[str, Any], list[str]]:
-    given_up, asked = distributed.Event(shard.run), time.monotonic()
+def _run_shard(order: _Order, packed: bytes) -> tuple[dict[str, Any], list[str]]:
+    given_up, asked = distributed.Event(order.run), time.monotonic()
 
     def report() -> None:
         nonlocal asked
@@ -176,11 +170,11 @@ def _run_shard(shard: Shard, recipe: bytes) -> tuple[dict[str, Any], list[str]]:
         threads, collecting = torch.get_num_threads(), forwarded.set(notes)
         torch.set_num_threads(distributed.get_worker().state.nthreads)
         try:
-            trainer = _trainer(recipe, _device(shard.device))
-            batch = trainer.batch(shard.part.learners, shard.origin)
-            batch.advance(trainer.job.bins, report)
-            outcome = trainer.finish(batch, trainer.job.bins, report)
+            recipe = _unpacked(packed, _device(order.device))
+            shard = Shard(recipe, order.part.learners, Snapshot.from_arrays(order.origin))
+            shard.advance(recipe.job.bins, report)
+            outcome = shard.finish(recipe.job.bins, report)
         finally:
             torch.set_num_threads(threads)
             forwarded.reset(collecting)
-    return {name: array.cpu().numpy() for name, array in outcome.items()}, notes
+    return {name: array.cpu().numpy() for name, array in outcome.to_arrays().items()}, notes

@@ -8,16 +8,20 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 
 from torchtd.errors import SettingError, warn
 from torchtd.results.result import Result
-from torchtd.results.variant import Arrays
 from torchtd.run.checkpoints import Checkpoints
 from torchtd.run.extend import Earlier
-from torchtd.run.gather import Gathered, Part
+from torchtd.run.gather import Gathered
+from torchtd.run.outcome import Outcome, Part, Snapshot
 from torchtd.run.plan import Plan
 from torchtd.run.progress import progress_bar
-from torchtd.run.shard import Batch
+from torchtd.run.shard import Shard
+
+# Steps that a learner drops are worth a warning beyond both of these.
+DROPPED_SHARE, DROPPED_STEPS = 0.05, 100
 
 
 def execute(plan: Plan, folder: Path | None = None, earlier: Earlier | None = None) -> Result:
@@ -36,20 +40,21 @@ class _Execution:
         self._plan, self._checkpoints, self._earlier = plan, checkpoints, earlier
         self.gathered, self._ends = Gathered(plan.jobs, plan.home), plan.jobs[0].bin_ends()
         self._begun = checkpoints.parts() if checkpoints else {}
-        self._live: dict[Part, Batch] = {}
+        self._live: dict[Part, Shard] = {}
         self._unsaved: list[Part] = []  # finished since the last checkpoint
         self._learners_done = 0
         self._move_bar: Callable[[], None] = lambda: None
 
     def run(self) -> Result:
         plan, options, oversight = self._plan, self._plan.options, self._plan.oversight
-        for part in (part for part, finished in self._begun.items() if finished):
-            self._add(part, self._origin(part))
+        for part, finished in self._begun.items():
+            if self._checkpoints and finished:
+                self._add(part, Outcome.from_arrays(self._checkpoints.read(part)))
         self._unsaved.clear()
         each = options.envs * options.budget
 
         def used() -> int:
-            return self._learners_done * each + sum(batch.used() for batch in self._live.values())
+            return self._learners_done * each + sum(shard.used() for shard in self._live.values())
 
         with progress_bar(plan.grid.size * each, options.unit, oversight.progress, used) as self._move_bar:
             if oversight.client is not None:
@@ -61,34 +66,42 @@ class _Execution:
                     warn("the callback is not called, because some of the run's learners have finished already")
                 for part in self._parts():
                     self._run_together([part], None)
-        ends = self._earlier.join(self.gathered.whole, self._ends) if self._earlier else self._ends
-        return self._result(self.gathered, ends)
+        ends = self._earlier.join(self.gathered, self._ends) if self._earlier else self._ends
+        result = self._result(self.gathered, ends)
+        if "dropped" in self.gathered.optional:
+            _warn_of_dropped_steps(result, self.gathered.optional["dropped"].numpy())
+        return result
 
     def _parts(self) -> list[Part]:
         return [part for part in self._plan.parts(self._begun) if not self._begun.get(part)]
 
-    def _origin(self, part: Part) -> Arrays:
-        """What the learners of `part` start from, if not from scratch."""
+    def _origin(self, part: Part) -> Snapshot:
+        """What the learners of `part` start from."""
         if self._checkpoints and part in self._begun:
-            return self._checkpoints.read(part)
+            return Snapshot.from_arrays(self._checkpoints.read(part))
         if self._earlier:
-            return self._earlier.rows(part)
-        trainer, start = self._plan.trainers[part.variant], self._plan.options.start
-        return start.rows(trainer.job.grid.part(part.learners), trainer.shapes) if start else {}
+            return self._earlier.snapshot(part)
+        plan, start = self._plan, self._plan.options.start
+        job = plan.jobs[part.variant].part(part.learners)
+        weights = start.rows(job.grid, plan.footprints[part.variant].shapes) if start else {}
+        if job.update == "batch":  # the shard's one pass then holds the answer still, and only records the curves
+            from torchtd.run.batch_update import settle  # scipy is loaded only here
+
+            weights = {"weights": settle(plan.recipes[part.variant], job, weights.get("weights"))}
+        return Snapshot(weights)
 
     def _run_on(self, client: Any) -> None:
         from torchtd.run import cluster  # dask is loaded only here
 
-        cluster.size_shards(client, self._plan, self._tick)
-        arriving = cluster.run_shards(client, self._plan, self._parts(), self._origin, self._tick)
+        arriving = cluster.run_on(client, self._plan, self._begun, self._origin, self._tick)
         with contextlib.closing(arriving):
             for part, outcome in arriving:
                 self._add(part, outcome)
                 self._save()
 
     def _run_together(self, parts: Sequence[Part], callback: Callable[[Result], object] | None) -> None:
-        trainers = self._plan.trainers
-        self._live = {part: trainers[part.variant].batch(part.learners, self._origin(part)) for part in parts}
+        recipes = self._plan.recipes
+        self._live = {part: Shard(recipes[part.variant], part.learners, self._origin(part)) for part in parts}
         for bins in range(self._first_pause() if callback else len(self._ends), len(self._ends) + 1):
             for part in parts:
                 self._live[part].advance(bins, self._tick)
@@ -96,21 +109,21 @@ class _Execution:
                 self._ends = self._ends[:bins]
                 break
         # All finish before any is added, or a checkpoint could hold some that a callback stopped and some it did not.
-        outcomes = [trainers[part.variant].finish(self._live[part], len(self._ends), self._tick) for part in parts]
+        outcomes = [self._live[part].finish(len(self._ends), self._tick) for part in parts]
         self._live = {}
         for part, outcome in zip(parts, outcomes, strict=True):
             self._add(part, outcome)
 
     def _first_pause(self) -> int:
         """How many bins end the first that no learner is past already, nor the result that this run will replace."""
-        reached = max(int(batch.learners.budget.used.get().max()) for batch in self._live.values())
+        reached = max(int(shard.learners.budget.used.get().max()) for shard in self._live.values())
         beyond = self._checkpoints.finished_budget() + 1 if self._checkpoints else 0
         return 1 + int(np.searchsorted(self._ends, max(reached, beyond)))
 
     def _stops(self, callback: Callable[[Result], object], bins: int) -> bool:
         latest = Gathered(self._plan.jobs, self._plan.jobs[0].device)
-        for part, batch in self._live.items():
-            latest.add(part, batch.outcome(slice(bins - 1, bins)))
+        for part, shard in self._live.items():
+            latest.add(part, shard.outcome(slice(bins - 1, bins)))
         try:
             return _is_true(callback(self._result(latest, self._ends[bins - 1 : bins])))
         except Exception:
@@ -119,10 +132,13 @@ class _Execution:
 
     def _result(self, gathered: Gathered, ends: np.ndarray) -> Result:
         result = gathered.result(self._plan.settings, self._plan.grid, ends)
-        result.options = dataclasses.replace(self._plan.options, budget=int(ends[-1]))
+        options = self._plan.options
+        if ends[-1] < options.budget and all(job.dtype == torch.float64 for job in self._plan.jobs):
+            options = dataclasses.replace(options, dtype=torch.float64)  # the shorter budget might not choose it
+        result.options = dataclasses.replace(options, budget=int(ends[-1]))
         return result
 
-    def _add(self, part: Part, outcome: Arrays) -> None:
+    def _add(self, part: Part, outcome: Outcome) -> None:
         self.gathered.add(part, outcome)
         self._unsaved.append(part)
         self._learners_done += len(part.learners)
@@ -135,10 +151,24 @@ class _Execution:
     def _save(self) -> None:
         if self._checkpoints:
             while self._unsaved:
-                self._checkpoints.write(self._unsaved[-1], self.gathered.take(self._unsaved[-1]), finished=True)
+                part = self._unsaved[-1]
+                self._checkpoints.write(part, self.gathered.take(part).to_arrays(), finished=True)
                 self._unsaved.pop()
-            for part, batch in self._live.items():
-                self._checkpoints.write(part, batch.snapshot(), finished=False)
+            for part, shard in self._live.items():
+                self._checkpoints.write(part, shard.snapshot().to_arrays(), finished=False)
+
+
+def _warn_of_dropped_steps(result: Result, dropped: np.ndarray) -> None:
+    """Each setting is judged by its mean over the seeds."""
+    seeds = result.grid.shape[-1]
+    dropped, steps = (column.reshape(-1, seeds).mean(1) for column in (dropped, result.summary_arrays["steps"]))
+    share = np.where(dropped > DROPPED_STEPS, dropped / steps, 0).max()
+    if share > DROPPED_SHARE:
+        warn(
+            f"learners that wait for an episode's end learnt nothing from up to {share:.0%} of their steps, which were "
+            "in unfinished episodes, so their values favour the short ones: give a budget of episodes, "
+            "more steps to fewer envs, or max_episode_steps"
+        )
 
 
 def _is_true(answer: Any) -> bool:

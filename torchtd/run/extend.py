@@ -1,14 +1,17 @@
 """Carrying a finished run on to a larger budget."""
 
 import dataclasses
+from collections.abc import Sequence
 
 import numpy as np
 import torch
 
 from torchtd.results.result import Result
 from torchtd.results.variant import Arrays, under
-from torchtd.run.gather import Part
+from torchtd.run.gather import Gathered
+from torchtd.run.outcome import Part, Snapshot
 from torchtd.step.curves import MEANS
+from torchtd.step.job import Job
 
 
 @dataclasses.dataclass
@@ -16,11 +19,16 @@ class Earlier:
     result: Result
     state: Arrays  # as `Gathered.state` gives it
 
-    def rows(self, part: Part) -> Arrays:
-        arrays = self.result.variants[part.variant].arrays | under(f"{part.variant}/", self.state)
-        return {name: array[part.rows] for name, array in arrays.items()}
+    def has_dtypes_of(self, jobs: Sequence[Job]) -> bool:
+        """A longer budget may call for another dtype, where the user named none."""
+        before = [(variant.weights.dtype, variant.grid.numbers.tobytes()) for variant in self.result.variants]
+        return before == [(job.dtype, job.grid.numbers.tobytes()) for job in jobs]
 
-    def join(self, later: Arrays, ends: np.ndarray) -> np.ndarray:
+    def snapshot(self, part: Part) -> Snapshot:
+        arrays = self.result.variants[part.variant].arrays | under(f"{part.variant}/", self.state)
+        return Snapshot.from_arrays({name: array[part.rows] for name, array in arrays.items()})
+
+    def join(self, later: Gathered, ends: np.ndarray) -> np.ndarray:
         """Merge the earlier bins into the later run's, which start empty, and return where those now end.
 
         An earlier bin is never split, so a bin that it would straddle ends where the last earlier one in it does.
@@ -33,11 +41,12 @@ class Earlier:
         def summed(old: np.ndarray, new: np.ndarray) -> np.ndarray:
             return np.add.reduceat(old, first, axis=1) + new[:, places]
 
-        if "counts" in later:
-            counts = self.state["counts"].numpy(), later["counts"].numpy()
+        has_counts = "counts" in later.optional
+        if has_counts:
+            counts = self.state["counts"].numpy(), later.optional["counts"].numpy()
             episodes = summed(*counts)
         for name, old in self.result.curve_arrays.items():
-            new = later[f"curves/{name}"].numpy()
+            new = later.curves[name].numpy()
             if name in MEANS:
                 totals = (
                     np.where(n > 0, mean.astype(np.float64) * n, 0) for mean, n in zip((old, new), counts, strict=True)
@@ -48,10 +57,12 @@ class Earlier:
                 new[:, places] = summed(old, new)
             else:
                 new[:, closed] = old[:, last]
-        if "counts" in later:
+        if has_counts:
             counts[1][:, places] = episodes
         kept, ends = ends > before[-1], ends.copy()
         kept[closed], ends[closed] = True, before[last]
-        for name in [name for name in later if name.startswith(("curves/", "counts")) and not kept.all()]:
-            later[name] = later[name][:, torch.from_numpy(kept)]
+        if not kept.all():
+            later.curves = {name: curve[:, torch.from_numpy(kept)] for name, curve in later.curves.items()}
+            if has_counts:
+                later.optional["counts"] = later.optional["counts"][:, torch.from_numpy(kept)]
         return ends[kept]

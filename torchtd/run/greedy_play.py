@@ -1,9 +1,9 @@
 """Greedy returns by playing episodes, for tasks without a model. The engines play them as a run that learns nothing."""
 
-import dataclasses
-from typing import Any, ClassVar
+from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 
 from torchtd.config.sweep import changed
 from torchtd.memory.memory import Memory
@@ -11,36 +11,134 @@ from torchtd.memory.weights import Weights
 from torchtd.ops.devices import plain_tensors
 from torchtd.ops.state import Variable
 from torchtd.policies import EpsilonGreedy
-from torchtd.results.options import Options, Oversight
+from torchtd.results.options import Options
 from torchtd.results.variant import GREEDY_HORIZON, Variant
 from torchtd.rules import Rule, Transition
-from torchtd.run.plan import Plan
+from torchtd.run.outcome import Snapshot
+from torchtd.run.plan import Oversight, Plan
+from torchtd.run.shard import Shard
+from torchtd.step.budget import STUCK_AFTER
+
+LONGER = 4  # times the last limit, for learners whose episodes are still finishing
+NEGLIGIBLE = 1e-6  # of a discounted reward
 
 
-@dataclasses.dataclass(frozen=True)
-class _Watching(Rule):
-    control: ClassVar[bool] = True
+class _Tally:
+    """What each environment's one episode has come to."""
 
-    def memory(self, new: Memory) -> dict[str, Any]:
-        return {"finished": new.variable(0)}
+    def __init__(self, new: Memory) -> None:
+        state = new.values.state
+        ones = torch.ones(state.lanes, dtype=state.wide, device=state.device)
+        self.gamma, self._discount = Variable(state, ones), Variable(state, ones)
+        self.total, self.early = Variable(state, 0 * ones), Variable(state, 0 * ones)
+        self.length, self.finished = new.variable(0), new.variable(0)
 
-    def update(self, t: Transition, values: Weights, finished: Variable) -> None:
-        finished.set(1, t.terminated)
+    def add(self, t: Transition) -> None:
+        self.total.set(self.total.get() + self._discount.get() * t.reward)
+        self._discount.set(self._discount.get() * self.gamma.get())
+        self.length.set(self.length.get() + 1)
+        self.early.set(self.total.get(), self.length.get() <= GREEDY_HORIZON)
+        self.finished.set(1, t.terminated)
+
+
+class _Played(NamedTuple):
+    """Each is [learner, episode]."""
+
+    total: np.ndarray
+    early: np.ndarray  # the total after GREEDY_HORIZON steps
+    length: np.ndarray
+    finished: np.ndarray
+
+
+def _watching(rule: Rule) -> Rule:
+    """A rule that acts as `rule` does, and keeps a tally in place of learning."""
+    kind: Any = type(rule)
+
+    class Watching(kind):
+        control, on_policy, needs_prob = True, False, False
+
+        def memory(self, new: Memory) -> dict[str, Any]:
+            return super().memory(new) | {"_tally": _Tally(new)}
+
+        def acting(self, values: Weights, _tally: _Tally, **memory: Any) -> Any:
+            return super().acting(values, **memory)
+
+        def learns_actions(self, has_actions: bool, fixed_policy: bool) -> bool:
+            return True
+
+        def update(self, t: Transition, values: Weights, _tally: _Tally, **memory: Any) -> None:
+            _tally.add(t)
+
+        def finish(self, values: Weights, **memory: Any) -> None:
+            pass
+
+    watching = object.__new__(Watching)
+    vars(watching).update(vars(rule))
+    return watching
 
 
 @plain_tensors
-def played_returns(variant: Variant, episodes: int, engine: str) -> np.ndarray:
-    """[mean return or share that finished, learner], over one episode in each of `episodes` environments."""
-    weights, limit = variant.weights, variant.settings.max_episode_steps or GREEDY_HORIZON
-    playing = {"rule": _Watching(), "policy": EpsilonGreedy(0), "init": 0.0, "max_episode_steps": limit}
-    options = Options("episode", 1, episodes, "step", "return", 1, False, engine, weights.device, weights.dtype, None)
-    plan = Plan(changed(variant.settings, playing), variant.grid, options, Oversight(), saved=False)
-    found = np.empty((2, variant.grid.size))
+def played_returns(variant: Variant, episodes: int, engine: str, discounted: bool, trained: np.ndarray) -> np.ndarray:
+    """[mean return or share that finished, learner]. `trained` is each learner's mean episode length, or NaN.
+
+    Without a time limit, a learner plays again with a longer one for as long as that lets more episodes finish.
+    """
+    everyone, limit = np.arange(variant.grid.size), variant.settings.max_episode_steps
+    gammas = _task_gammas(variant) if discounted else np.ones(len(everyone))
+
+    def play(rows: np.ndarray, count: int, limit: Any) -> _Played:
+        return _play(variant, rows, count, limit, gammas[rows], engine)
+
+    played = play(everyone, episodes, limit or GREEDY_HORIZON)
+    if limit is None:
+        with np.errstate(divide="ignore"):
+            needed = np.where(gammas < 1, np.log(NEGLIGIBLE) / np.log(gammas), 0)  # steps
+        # Where none has finished, one episode shows whether they are all just long, as those of training were.
+        patience = np.nan_to_num(2 * trained, nan=getattr(variant.settings.env, "n_observations", None) or 0)
+        rows = np.flatnonzero(~played.finished.any(1) & (patience > GREEDY_HORIZON))
+        if len(rows):
+            scout = play(rows, 1, min(int(patience[rows].max()), STUCK_AFTER))
+            in_time = scout.finished[:, 0] & (scout.length[:, 0] <= patience[rows])
+            needed[rows] = np.maximum(needed[rows], np.where(in_time, scout.length[:, 0], 0))
+        limit, rows = GREEDY_HORIZON, everyone
+        while limit < STUCK_AFTER:
+            late = (played.finished & (played.length > limit // 2)).any(1)
+            rows = rows[(~played.finished.all(1) & (late | (needed > limit)))[rows]]
+            if not len(rows):
+                break
+            limit = min(LONGER * limit, STUCK_AFTER)
+            for column, longer in zip(played, play(rows, episodes, limit), strict=True):
+                column[rows] = longer
+        cut = ~played.finished & (gammas == 1)[:, None]
+        played.total[cut] = played.early[cut]
+    returns = torch.from_numpy(played.total.mean(1)).to(variant.weights.dtype)
+    return np.stack([returns.numpy(), played.finished.mean(1)])
+
+
+def _task_gammas(variant: Variant) -> np.ndarray:
+    gammas = np.empty(variant.grid.size)
+    for group in variant.grid.groups(np.arange(variant.grid.size), ("env",)):
+        env = variant.grid.pick(variant.settings, int(group[0])).env
+        assert env is not None
+        gammas[group] = env.gamma
+    return gammas
+
+
+def _play(variant: Variant, rows: np.ndarray, episodes: int, limit: Any, gammas: np.ndarray, engine: str) -> _Played:
+    """One episode in each of `episodes` environments, for the learners in these rows."""
+    rule = _watching(variant.settings.rule if variant.own_acting else Rule())
+    playing = {"rule": rule, "policy": EpsilonGreedy(0), "init": 0.0, "max_episode_steps": limit}
+    device, dtype = variant.weights.device, variant.weights.dtype
+    options = Options("episode", 1, episodes, "step", (), 1, False, engine, device, dtype, None)
+    plan = Plan(changed(variant.settings, playing), variant.grid.part(rows), options, Oversight(), saved=False)
+    parts = []
     for part in plan.parts(()):
-        batch = plan.trainers[0].batch(part.learners, {"weights": weights[part.rows]})
-        batch.advance(1, lambda: None)
-        finished = batch.learners.kept["finished"]
-        assert isinstance(finished, Variable)
-        found[0, part.rows] = batch.learners.curves.values(slice(1))["return"][:, 0].numpy()
-        found[1, part.rows] = finished.get().view(-1, episodes).cpu().numpy().mean(1)
-    return found
+        weights = {name: array[rows[part.rows]] for name, array in variant.arrays.items()}
+        shard = Shard(plan.recipes[0], part.learners, Snapshot(weights))
+        tally = shard.learners.kept["_tally"]
+        assert isinstance(tally, _Tally)
+        tally.gamma.set(torch.from_numpy(gammas[part.rows].repeat(episodes)).to(tally.gamma.get()))
+        shard.advance(1, lambda: None)
+        columns = tally.total.get(), tally.early.get(), tally.length.get(), tally.finished.get().bool()
+        parts.append([column.view(-1, episodes).cpu().numpy() for column in columns])
+    return _Played(*map(np.concatenate, zip(*parts, strict=True)))

@@ -13,15 +13,17 @@ from torchtd.errors import SettingError, warn
 from torchtd.ops.devices import plain_tensors
 from torchtd.results import storage
 from torchtd.results.description import FORMAT, Description
-from torchtd.results.folders import RUN, UNFINISHED, folder_path, held
+from torchtd.results.folders import RUN, UNFINISHED, folder_path
+from torchtd.results.lock import held
 from torchtd.results.migration import why_outdated
-from torchtd.results.options import Callback, Options, Oversight, budget_of
+from torchtd.results.options import Options, budget_of
 from torchtd.results.result import Result
 from torchtd.results.serialize import alike
 from torchtd.results.unfinished import Unfinished
+from torchtd.results.variant import Variant
 from torchtd.run.execute import execute
 from torchtd.run.extend import Earlier
-from torchtd.run.plan import Plan
+from torchtd.run.plan import Callback, Oversight, Plan
 
 OWN = ("env", "rule", "policy", "features", "record")
 
@@ -72,6 +74,8 @@ def resume(
         why = _why_not_extended(_options(saved, folder), folder) if extends else None
         earlier = Earlier(storage.load(folder), storage.read_state(folder)) if extends and not why else None
         plan = planned(saved, budget)  # planned last, for the memory that is left
+        if earlier and not earlier.has_dtypes_of(plan.jobs):
+            why = "its budget needs another dtype than the shorter run had"
         if why := why or why_outdated(saved, [job.settings for job in plan.jobs]):
             warn(f"the {'longer run' if extends else 'run'} starts again from its first step, because {why}")
             earlier = None
@@ -124,9 +128,11 @@ def _require_unchanged(names: Iterable[str], now: dict[str, Any], saved: dict[st
 
 def _with_classes(result: Result, plan: Plan) -> Result:
     """A loaded result, with the user's own classes in place of their descriptions."""
+    variants = []
     for variant in result.variants:
-        variant.settings = next(job.settings for job in plan.jobs if variant.grid.numbers[0] in job.grid.numbers)
-    return dataclasses.replace(result, settings=plan.settings, options=plan.options)
+        job = next(job for job in plan.jobs if variant.grid.numbers[0] in job.grid.numbers)
+        variants.append(dataclasses.replace(Variant.of(job, variant.arrays), grid=variant.grid))
+    return dataclasses.replace(result, variants=variants, settings=plan.settings, options=plan.options)
 
 
 def _why_not_extended(options: Options, folder: Path) -> str | None:

@@ -17,14 +17,14 @@ from torchtd.envs.base import time_limit, validate_env
 from torchtd.episodes.episodes import Episodes
 from torchtd.errors import NeverTerminates, OutOfRange, SettingError
 from torchtd.exact.model import sees_states, table_by_state
-from torchtd.ops.devices import free_bytes, plain_tensors, readable
+from torchtd.ops.devices import CPU, free_bytes, plain_tensors, readable
 from torchtd.ops.noise import Noise
 from torchtd.ops.state import State
 from torchtd.policies import Fixed, Policy, Uniform, as_policy, check_fixed, within_available
 from torchtd.step.budget import STUCK_AFTER, Clock
 from torchtd.step.experience import Simulation
+from torchtd.step.job import bind
 
-CPU = torch.device("cpu")
 COLUMNS = ("obs", "action", "reward", "next_obs", "next_action", "terminated")
 MAX_EPISODES = 10**8
 BUFFERED = 2**20  # steps over all episodes, between two collections
@@ -58,9 +58,9 @@ def rollout(
         policy.table(task.n_observations, task.n_actions)
 
     width = min(max(BUFFERED // count, 16), LONG)
-    recording = functools.partial(_Recording, task, policy, seed, limit, width)
-    stepper = make_engine(engine, lambda lanes, envs: recording(lanes), count, 1, CPU)
-    batch, room = recording(count), free_bytes(CPU) // COPIES
+    make = functools.partial(_Rollout, task, policy, seed, limit, width)
+    runner = make_engine(engine, lambda lanes, envs: make(lanes), count, 1, CPU)
+    batch, room = make(count), free_bytes(CPU) // COPIES
     parts: list[list[np.ndarray]] = []
     while batch.going.any():
         taken = len(parts) * width
@@ -68,7 +68,7 @@ def rollout(
             raise NeverTerminates(f"an episode has not ended after {taken:,} steps: set max_episode_steps")
         if limit is None and len(parts) == LONG // width and _can_get_stuck(task, policy):
             raise NeverTerminates("the policy never terminates on some episodes: set max_episode_steps")
-        stepper.run(batch, lambda: None)
+        runner.run(batch, lambda: None)
         parts.append(batch.collect())
         if (room := room - sum(column.nbytes for column in parts[-1])) < 0:
             raise SettingError(
@@ -78,7 +78,7 @@ def rollout(
     return _in_order(env, parts, by_state.observations if by_state else None, policy)
 
 
-class _Recording:
+class _Rollout:
     """Each lane plays one episode, and writes its steps into buffers until they are full."""
 
     def __init__(
@@ -86,7 +86,7 @@ class _Recording:
     ) -> None:
         self.state = state = State(lanes, 1, torch.float64, CPU)
         grid, numbers = Grid([seed_axis(1)]), np.zeros(lanes, np.int64)
-        env, policy = grid.bind(env, numbers, state), policy and grid.bind(policy, numbers, state)
+        env, policy = bind(grid, env, numbers, state), policy and bind(grid, policy, numbers, state)
         self._noise = Noise(state.adopt(Noise.from_seed(seed, lanes).counter), state.dtype)
         self._simulation, self._clock = Simulation(state, env, policy, limit, self._noise, True, False), Clock(state)
         self._width, self._filled = state.constant(width, torch.int64), state.zeros(dtype=torch.int64)

@@ -1,5 +1,6 @@
 """Takes one batch of learners from its start, or from where it was left, to its outcome."""
 
+import dataclasses
 from collections.abc import Callable, Mapping
 
 import numpy as np
@@ -10,51 +11,53 @@ from torchtd.engines import Engine, make_engine
 from torchtd.errors import SettingError
 from torchtd.memory.weights import Weights
 from torchtd.ops.state import Variable
-from torchtd.results.result import Result
-from torchtd.results.variant import Arrays
-from torchtd.run.gather import Gathered, Part
-from torchtd.run.progress import progress_bar
+from torchtd.results.variant import Arrays, Variant
+from torchtd.run.metrics import Errors, Probe, errors_of, first_reading
+from torchtd.run.outcome import Outcome, Snapshot
 from torchtd.step.job import Job
 from torchtd.step.learners import Learners
 
-# From the weights of some learners, [learner, feature(, action)], to a number or an array for each
-Probe = Callable[[Tensor], Tensor]
-EVERY_BIN = slice(None)
 OTHER_FORM = "the saved learners have another form than these: resume with the code and torchtd version that saved them"
 
 
-def engine_for(job: Job, name: str, exact: Tensor | None = None) -> Engine:
-    return make_engine(name, lambda count, envs: job.miniature(count, envs, exact), job.grid.size, job.envs, job.device)
+@dataclasses.dataclass
+class Recipe:
+    """All that a shard of one variant needs, so also all that a cluster's worker is sent."""
+
+    job: Job
+    probes: Mapping[str, Probe]
+    engine_name: str
+    keeps_weights: bool
+    keeps_state: bool
+    errors: Errors | None = None  # those of the whole job, where the plan has worked them out already
+    _engines: dict[tuple[int, bool], Engine] = dataclasses.field(default_factory=dict)
+
+    def engine(self, job: Job, example: Learners | None = None) -> Engine:
+        """The engine for a part of the job. `example` is an unused `miniature(2, 1)`, which saves making another."""
+        spare = {} if example is None else {(2, 1): example}
+
+        def miniature(count: int, envs: int) -> Learners:
+            return spare.pop((count, envs), None) or job.miniature(count, envs)
+
+        key = job.grid.size, job.level
+        if key not in self._engines:
+            self._engines[key] = make_engine(self.engine_name, miniature, job.grid.size, job.envs, job.device)
+        return self._engines[key]
 
 
-def run(
-    job: Job, engine: Engine, progress: bool | None, probes: Mapping[str, Probe], exact: Tensor | None = None
-) -> Result:
-    """Run a whole job as one batch."""
-    batch, gathered = Batch(job, engine, probes, exact), Gathered([job], job.device)
-    with progress_bar(job.grid.size * job.envs * job.budget, job.unit, progress, batch.used) as report:
-        batch.advance(job.bins, report)
-    batch.learners.curves.close()
-    gathered.add(Part(0, 0, job.grid.size), batch.outcome())
-    return gathered.result(job.settings, job.grid, job.bin_ends())
+class Shard:
+    """Some learners of a recipe on their way. The step records its own curves; for probes, it pauses after each bin."""
 
-
-def weights_of(learners: Learners) -> Arrays:
-    """The values and the rule's other arrays of weights, as views."""
-    extra = {f"extra/{name}": part for name, part in learners.kept.items() if isinstance(part, Weights)}
-    return {
-        name: part.flat.view(-1, *part.shape) for name, part in ({"weights": learners.memory.values} | extra).items()
-    }
-
-
-class Batch:
-    """A job's learners on their way. The step records its own curves; for `probes`, it pauses at each bin's end."""
-
-    def __init__(self, job: Job, engine: Engine, probes: Mapping[str, Probe], exact: Tensor | None) -> None:
-        self.job, self._engine, self._probes = job, engine, probes
-        self.learners = job.learners(exact)
+    def __init__(self, recipe: Recipe, rows: range, origin: Snapshot) -> None:
+        self.job = job = dataclasses.replace(recipe.job.part(rows), level=origin.level)
+        errors = recipe.errors if recipe.errors and len(rows) == recipe.job.grid.size else errors_of(job)
+        self._recipe, self._engine, self._probes = recipe, recipe.engine(job), {**recipe.probes, **errors.probes}
+        self.learners = job.learners()
+        if errors.exact is not None:
+            self.learners.curves.measure_against(errors.exact)
         self.weights, self.bins_done = weights_of(self.learners), 0
-        self._curves = {name: self._empty_curve(name, probe) for name, probe in probes.items()}
+        self._probed = {name: self._empty_curve(name, probe) for name, probe in self._probes.items()}
+        self.load(origin)
 
     def used(self) -> int:
         """The steps or episodes that all its environments have had."""
@@ -67,80 +70,94 @@ class Batch:
             budget.aim(int(ends[place]))
             self._engine.run(self.learners, report)
             for name, probe in self._probes.items():
-                self._curves[name][:, place] = torch.as_tensor(probe(self.weights["weights"]))
-                self._curves[name][budget.stuck[:, 0] > 0, place] = torch.nan
+                self._probed[name][:, place] = torch.as_tensor(probe(self.weights["weights"]))
+                self._probed[name][budget.stuck[:, 0] > 0, place] = torch.nan
             self.bins_done = place + 1
             report()
 
-    def outcome(self, bins: slice = EVERY_BIN) -> Arrays:
-        """What a result is made of, with these bins of the curves."""
-        curves = self.learners.curves.values(bins) | {name: curve[:, bins] for name, curve in self._curves.items()}
+    def outcome(self, bins: slice) -> Outcome:
+        """The learners as they are now, with these bins of the curves."""
+        curves = self.learners.curves.values(bins) | {name: curve[:, bins] for name, curve in self._probed.items()}
         if "rms" in curves:
             curves["rms"] = torch.from_numpy(np.sqrt(curves["rms"].cpu().numpy()))
-        summary = _summary(self.learners, list(self.weights.values()))
-        return {
-            **{f"curves/{name}": curve for name, curve in curves.items()},
-            **{f"summary/{name}": column for name, column in summary.items()},
-            f"engine/{self._engine.name}": torch.ones_like(summary["stuck"]),
-            **self.weights,
-        }
+        return Outcome(self._engine.name, curves, _summary(self.learners, self.weights), self.weights)
 
-    def state(self) -> Arrays:
-        """What a longer run needs, besides the weights, to carry on from here."""
-        return {name: self._by_learner(slot) for name, slot in self._slots().items() if name.startswith("state/")}
+    def finish(self, bins: int, report: Callable[[], None]) -> Outcome:
+        """All that the run keeps of learners that have run for this many bins."""
+        job, learners = self.job, self.learners
+        learners.curves.close()
+        outcome = self.outcome(slice(bins))
+        if job.unit == "step" and (job.update == "episode" or job.settings.rule.waits_for_end):
+            outcome.dropped = learners.clock.age().view(job.grid.size, -1).sum(1)
+        if self._recipe.keeps_state:
+            outcome.state, outcome.counts = self.snapshot().state, learners.curves.counts(slice(bins))
+        if not self._recipe.keeps_weights:
+            variant, diverged = Variant.of(job, self.weights), outcome.summary["diverged"].cpu().numpy()
+            if variant.has_greedy_return():
+                outcome.greedy = torch.from_numpy(variant.greedy_returns(diverged, False, report).T)
+                discounted = variant.greedy_returns(diverged, True, report) if variant.discounted else None
+                outcome.discounted = outcome.greedy if discounted is None else torch.from_numpy(discounted.T)
+            outcome.weights = {}
+        return outcome
 
-    def snapshot(self) -> Arrays:
+    def snapshot(self) -> Snapshot:
         """All that `load` needs to carry on under the same budget."""
+        state, budget = (
+            {name: slot.unflatten(0, (self.job.grid.size, -1)) for name, slot in slots.items()}
+            for slots in self._slots()
+        )
         used = self.learners.budget.used.get()
-        return {
-            **self.weights,
-            **{name: self._by_learner(slot) for name, slot in self._slots().items()},
-            **{f"probed/{name}": curve for name, curve in self._curves.items()},
-            "bins done": torch.tensor(self.bins_done),
-            "level": used.min() == used.max() if self.job.unit == "step" else torch.tensor(True),
-        }
+        level = self.job.unit != "step" or bool(used.min() == used.max())
+        return Snapshot(self.weights, state, budget, self._probed, self.bins_done, level)
 
-    def load(self, arrays: Arrays) -> None:
-        """Start from a snapshot, from an earlier run's weights and state, or from weights alone."""
-        kinds = {name.partition("/")[0] for name in arrays} & {"state", "budget"}
-        for estimate in self.learners.memory.estimates if "weights" in arrays and not kinds else ():
-            estimate.flat.copy_(arrays["weights"].flatten(1))
-        probed = {f"probed/{name}": curve for name, curve in self._curves.items()}
-        for name, target in (self.weights | probed).items():
-            if name in arrays:
-                target.copy_(_fitting(arrays[name], target, whole_shape=True))
-        slots = {name: slot for name, slot in self._slots().items() if name.partition("/")[0] in kinds}
-        if slots.keys() != {name for name in arrays if name.partition("/")[0] in kinds}:
-            raise SettingError(OTHER_FORM)
-        growing = {id(slot.tensor) for slot in self.learners.state.slots if slot.open_ended}
-        for name, slot in slots.items():
-            saved = _fitting(arrays[name].flatten(0, 1), slot, whole_shape=id(slot) not in growing)
-            if saved.shape != slot.shape:
-                slot.set_(slot.new_empty(saved.shape))  # type: ignore[call-overload]
-            slot.data.copy_(saved)  # through `data`, since a setting's tensor is watched for changes
-        if "bins done" in arrays:
-            self.bins_done = int(arrays["bins done"])
-        elif slots:
+    def load(self, origin: Snapshot) -> None:
+        if origin.weights and not origin.state:
+            for estimate in self.learners.memory.estimates:
+                estimate.flat.copy_(origin.weights["weights"].flatten(1))
+        for targets, saved in (self.weights, origin.weights), (self._probed, origin.probed):
+            for name in targets.keys() & saved.keys():
+                if saved[name].shape != targets[name].shape:
+                    raise SettingError(OTHER_FORM)
+                targets[name].copy_(saved[name])
+        if not origin.state:
+            return
+        state, budget = self._slots()
+        self._restore(state, origin.state)
+        if origin.bins_done is not None:
+            self._restore(budget, origin.budget)
+            self.bins_done = origin.bins_done
+        else:
             used = self.learners.budget.used.get()
             self.learners.curves.skip_to(used)
             self.bins_done = int(used.max()) * self.job.bins // self.job.budget
 
-    def _slots(self) -> Arrays:
-        """Every tensor of the state but the weights, named by whether it holds for this budget alone."""
+    def _restore(self, slots: Arrays, saved: Arrays) -> None:
+        if slots.keys() != saved.keys():
+            raise SettingError(OTHER_FORM)
+        growing = {id(slot.tensor) for slot in self.learners.state.slots if slot.open_ended}
+        for name, slot in slots.items():
+            rows = saved[name].flatten(0, 1)
+            if rows.shape != slot.shape:
+                if id(slot) not in growing or len(rows) != len(slot):
+                    raise SettingError(OTHER_FORM)
+                slot.set_(slot.new_empty(rows.shape))  # type: ignore[call-overload]
+            slot.data.copy_(rows)  # through `data`, since a setting's tensor is watched for changes
+
+    def _slots(self) -> tuple[Arrays, Arrays]:
+        """The state's tensors besides the weights, by number: those that outlast this budget, and those that do not."""
 
         def address(tensor: Tensor) -> int:
             return tensor.untyped_storage().data_ptr()
 
         weights = set(map(address, self.weights.values()))
         tied = set(map(address, [*self.learners.curves.of_this_budget, *self.learners.budget.of_this_budget]))
-        slots = [slot.tensor for slot in self.learners.state.slots if address(slot.tensor) not in weights]
-        lasting = [slot for slot in slots if address(slot) not in tied]
-        return {f"state/{number}": slot for number, slot in enumerate(lasting)} | {
-            f"budget/{number}": slot for number, slot in enumerate(slot for slot in slots if address(slot) in tied)
-        }
-
-    def _by_learner(self, slot: Tensor) -> Tensor:
-        return slot.unflatten(0, (self.job.grid.size, -1))
+        state: Arrays = {}
+        budget: Arrays = {}
+        for slot in self.learners.state.slots:
+            if address(slot.tensor) not in weights:
+                group = budget if address(slot.tensor) in tied else state
+                group[str(len(group))] = slot.tensor
+        return state, budget
 
     def _empty_curve(self, name: str, probe: Probe) -> Tensor:
         first = first_reading(name, probe, self.weights["weights"])
@@ -148,32 +165,22 @@ class Batch:
         return self.learners.state.output(self.job.bins, *first.shape[1:], dtype=dtype)
 
 
-def first_reading(name: str, probe: Probe, weights: Tensor) -> Tensor:
-    first = probe(weights)
-    if first is None:
-        raise SettingError(f"record function {name!r} must return one row for each learner, got None")
-    first = torch.as_tensor(first)
-    if first.shape[:1] != weights.shape[:1]:
-        raise SettingError(
-            f"record function {name!r} must return one row for each learner, got shape {list(first.shape)}"
-        )
-    return first
+def weights_of(learners: Learners) -> Arrays:
+    """The values and the rule's other arrays of weights, as views."""
+    extra = {f"extra/{name}": part for name, part in learners.kept.items() if isinstance(part, Weights)}
+    return {
+        name: part.flat.view(-1, *part.shape) for name, part in ({"weights": learners.memory.values} | extra).items()
+    }
 
 
-def _fitting(saved: Tensor, target: Tensor, whole_shape: bool) -> Tensor:
-    if (saved.shape != target.shape) if whole_shape else (len(saved) != len(target)):
-        raise SettingError(OTHER_FORM)
-    return saved
-
-
-def _summary(learners: Learners, weights: list[Tensor]) -> Arrays:
+def _summary(learners: Learners, weights: Arrays) -> Arrays:
     def total(counter: Variable) -> Tensor:
         return counter.get().view(learners.state.learners, -1).sum(1)
 
     return {
         "steps": total(learners.clock.steps),
         "episodes": total(learners.clock.episodes),
-        "diverged": torch.stack([_not_finite(array.flatten(1)) for array in weights]).any(0),
+        "diverged": torch.stack([_not_finite(array.flatten(1)) for array in weights.values()]).any(0),
         "stuck": learners.budget.stuck[:, 0] > 0,
     }
 

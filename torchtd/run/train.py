@@ -4,9 +4,9 @@ import os
 from collections.abc import Iterable
 from typing import Any
 
-import numpy as np
 import torch
 
+from torchtd.config.checks import check_choice
 from torchtd.config.grid import Grid, seed_axis
 from torchtd.config.sweep import Setting, Sweep
 from torchtd.envs.base import Environment
@@ -14,12 +14,11 @@ from torchtd.features import Features
 from torchtd.ops.devices import plain_tensors
 from torchtd.policies import Policy
 from torchtd.results.folders import claimed
-from torchtd.results.options import Callback, Options, Oversight, budget_of
-from torchtd.results.result import Result
-from torchtd.results.warm_start import Start
+from torchtd.results.options import Options, budget_of
+from torchtd.results.result import Result, start_from
 from torchtd.rules import Rule
 from torchtd.run.execute import execute
-from torchtd.run.plan import Plan
+from torchtd.run.plan import Callback, Oversight, Plan
 from torchtd.step.job import Components
 
 
@@ -42,7 +41,7 @@ def train(
     keep_values: bool = True,
     engine: str = "auto",
     device: torch.device | str = "cpu",
-    dtype: torch.dtype = torch.float32,
+    dtype: torch.dtype | None = None,
     out: str | os.PathLike[str] | None = None,
     progress: bool | None = None,
     callback: Callback | None = None,
@@ -64,6 +63,7 @@ def train(
         bins: The most points in a curve.
         keep_values: False keeps the curves and the greedy returns, and drops the weights.
         engine: "fused", "tensor", or "auto" for the fused engine wherever it can run the step.
+        dtype: float32 or float64. By default a learner gets float32, unless its step size is too small for that.
         out: A new or empty folder for checkpoints and the result. `td.resume` carries on from it.
         progress: Whether to show a bar. The default shows one on a terminal.
         callback: Called at each bin's end with a Result of that bin alone. It returns True to stop the run there.
@@ -71,13 +71,9 @@ def train(
         checkpoint_every: Seconds between checkpoints. The default is 30, or more where they are slow to write.
     """
     oversight = Oversight(progress, callback, client, checkpoint_every).checked(out)
-    start = None
-    if isinstance(init, Result):
-        start, init = Start.of(init.grid, init.variants), 0.0
-    elif isinstance(init, torch.Tensor | np.ndarray) and init.ndim:
-        start, init = Start.everywhere(init), 0.0
-    elif isinstance(init, Start):
-        start, init = init, 0.0
+    if not isinstance(update, Sweep):  # which the options refuse by name
+        check_choice("update", update, ("step", "episode"))
+    start, init = start_from(init)
     unit, budget = budget_of(steps, episodes)
     options = Options(unit, budget, envs, update, record, bins, keep_values, engine, device, dtype, start)
     settings = Components(env, rule, policy, features, init, max_episode_steps)  # type: ignore[arg-type]

@@ -1,45 +1,75 @@
-"""What learning by acting needs of an environment, a rule, a policy and features together."""
+"""Acting in an environment as the source of a job."""
 
 import dataclasses
-from collections.abc import Callable
-from typing import NamedTuple
 
 import numpy as np
 from torch import Tensor
 
 from torchtd.config.checks import check_kind
 from torchtd.config.component import replace_settings
-from torchtd.config.sweep import values_of
+from torchtd.config.sweep import Sweep, changed, values_of
 from torchtd.envs import Batch
-from torchtd.envs.base import Environment
+from torchtd.envs.base import Environment, time_limit, validate_env
 from torchtd.errors import SettingError
 from torchtd.features import Features, Space, Table
 from torchtd.ops.noise import Noise
 from torchtd.ops.primitives import in_range
 from torchtd.ops.state import State
-from torchtd.policies import EpsilonGreedy, Fixed, Policy, check_fixed, within_available
+from torchtd.policies import EpsilonGreedy, Fixed, Policy, as_policy, check_fixed, within_available
 from torchtd.rules import Rule
 from torchtd.rules.targets import check_target
 from torchtd.step.experience import Simulation
-from torchtd.step.job import Components
+from torchtd.step.job import Allowed, Components
 
 
-class Parts(NamedTuple):
-    policy: Policy | None
-    features: Features
-    n_features: int
-    n_actions: int  # 0 for state values
+@dataclasses.dataclass(frozen=True)
+class Acting:
+    """Each environment has this budget, of which one part is None."""
+
+    steps: int | None = None
+    episodes: int | None = None
+
+    def complete(self, settings: Components) -> tuple[Components, Space]:
+        env, rule, given = settings.env, settings.rule, settings.max_episode_steps
+        validate_env(env)
+        check_kind("rule", rule, Rule, "td.QLearning()")
+        assert env is not None
+        policy, learns_actions = _choose_policy(env, rule, as_policy(settings.policy))
+        policy = within_available(policy, env)
+        check_target(rule, policy, env.n_observations, env.n_actions, learns_actions, env)
+        space = space_of(env, env.n_actions if learns_actions else 0)
+        limits = [time_limit(env, value) for value in values_of(given)]
+        limit = changed(given, {"values": tuple(limits)}) if isinstance(given, Sweep) else limits[0]
+        return Components(env, rule, policy, features_over(settings.features, space), settings.init, limit), space
+
+    def budget(self, datasets: np.ndarray) -> tuple[int | None, int | None]:
+        return self.steps, self.episodes
+
+    def experience(
+        self, state: State, bound: Components, datasets: np.ndarray, noise: Noise, with_prob: bool
+    ) -> Simulation:
+        assert bound.env is not None
+        policy, limit = bound.policy, bound.max_episode_steps
+        return Simulation(state, bound.env, policy, limit, noise, bound.rule.on_policy, with_prob)
+
+    def allowed(self, state: State, bound: Components, datasets: np.ndarray) -> Allowed | None:
+        if bound.env is None or bound.env.available is None:
+            return None
+        available = bound.env.available.to(state.device)
+        return lambda obs: available[in_range(obs.long(), len(available), "an observation of the env")]
 
 
-def fit_together(env: Environment, rule: Rule, policy: Policy | None, features: Features | None) -> Parts:
-    """Fill in the defaults, and check that the parts suit each other. No setting that changes a shape may be swept."""
-    policy, learns_actions = _choose_policy(env, rule, policy)
-    policy, n_actions = within_available(policy, env), env.n_actions if learns_actions else 0
-    check_target(rule, policy, env.n_observations, env.n_actions, learns_actions, env)
+def fit_together(env: Environment, rule: Rule, policy: Policy | None, features: Features | None) -> Components:
+    """The parts of a training run, checked, and with their defaults filled in."""
+    settings, space = Acting().complete(Components(env, rule, policy, features))  # type: ignore[arg-type]
+    settings.features.count(space.n_observations)  # raises if they do not suit the task
+    return settings
+
+
+def features_over(features: Features | None, space: Space) -> Features:
     features = Table() if features is None else features
     check_kind("features", features, Features, "td.Table()")
-    features = features.over(space_of(env, n_actions))
-    return Parts(policy, features, features.count(env.n_observations), n_actions)
+    return features.over(space)
 
 
 def space_of(env: Environment, n_actions: int) -> Space:
@@ -61,25 +91,3 @@ def _choose_policy(env: Environment, rule: Rule, policy: Policy | None) -> tuple
     if isinstance(policy, Fixed):
         policy.table(env.n_observations, env.n_actions)
     return policy or (EpsilonGreedy() if learns_actions else None), learns_actions
-
-
-@dataclasses.dataclass(frozen=True)
-class Acting:
-    budget: int
-    may_stick: bool
-
-    def experience(
-        self, state: State, bound: Components, learners: np.ndarray, noise: Noise, with_prob: bool
-    ) -> Simulation:
-        assert bound.env is not None
-        policy, limit = bound.policy, bound.max_episode_steps
-        return Simulation(state, bound.env, policy, limit, noise, bound.rule.on_policy, with_prob)
-
-    def episodes(self, learners: np.ndarray) -> int:
-        return self.budget
-
-    def allowed(self, state: State, bound: Components, learners: np.ndarray) -> Callable[[Tensor], Tensor] | None:
-        if bound.env is None or bound.env.available is None:
-            return None
-        available = bound.env.available.to(state.device)
-        return lambda obs: available[in_range(obs.long(), len(available), "an observation of the env")]

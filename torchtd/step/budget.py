@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from torchtd.ops.primitives import when
+from torchtd.ops.primitives import may_idle, when
 from torchtd.ops.state import State, Variable
 
 STUCK_AFTER = 1_000_000  # steps in one episode, under an episode budget with no time limit
@@ -45,7 +45,7 @@ class StepBudget:
         self._refresh()
 
     def active(self) -> Tensor | None:
-        return None if self.level else self.running.clone()
+        return None if self.level and not may_idle() else self.running.clone()
 
     def end_episode(self, done: Tensor) -> None:
         pass

@@ -30,11 +30,11 @@ def mean_square(values: Tensor, exact: Tensor) -> Tensor:
 class Curves:
     """Each lane sums its own episodes, and adds the sums to its learner's curves when it finishes a bin.
 
-    With `exact`, which suits only small tables with one environment, it also takes the RMS error at that moment.
+    With `with_rms`, which suits only small tables with one environment, it also takes the RMS error at that moment.
     """
 
     def __init__(
-        self, state: State, metrics: Collection[str], budget: int, bins: int, values: Weights, exact: Tensor | None
+        self, state: State, metrics: Collection[str], budget: int, bins: int, values: Weights, with_rms: bool
     ) -> None:
         self._state, self._values = state, values
         self._return = Variable(state, torch.zeros(state.lanes, dtype=state.wide, device=state.device))
@@ -46,9 +46,14 @@ class Curves:
         summed = dict.fromkeys([*self._metrics, "episodes"] if self._metrics else [])
         self._sums = {name: Variable(state, self._return.get()) for name in summed}
         self._totals = {name: self._curve(bins, state.wide) for name in summed}
-        self._exact = None if exact is None else state.adopt(exact)
-        self._rms = None if exact is None else self._curve(bins, state.dtype).fill_(torch.nan)
+        self._exact = state.adopt(torch.zeros_like(values.flat)) if with_rms else None
+        self._rms = self._curve(bins, state.dtype).fill_(torch.nan) if with_rms else None
         self.of_this_budget = [slot.tensor for slot in state.slots[earlier:]]
+
+    def measure_against(self, exact: Tensor) -> None:
+        """Give the exact values, [learner, state]."""
+        assert self._exact is not None
+        self._exact.copy_(exact)
 
     def skip_to(self, used: Tensor) -> None:
         """Start each lane in the bin that follows the steps or episodes that it has used already."""

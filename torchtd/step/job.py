@@ -1,28 +1,33 @@
-"""A checked description of a run."""
+"""A checked description of a batch of learners, which puts their parts together."""
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from torchtd.config.checks import check_kind
-from torchtd.config.component import Component, given_fields, setting
+from torchtd.config.component import Component, FieldPath, given_fields, replace_settings, setting
 from torchtd.config.grid import Grid
-from torchtd.config.sweep import Setting, Sweep, Varying
+from torchtd.config.sweep import Setting, Sweep, Varying, changed
 from torchtd.envs.base import Environment
 from torchtd.errors import SettingError
-from torchtd.features import Features
-from torchtd.ops.noise import Noise
+from torchtd.features import Features, Space, Table
+from torchtd.memory.memory import Memory, new_weights
+from torchtd.memory.weights import Layout, Weights
+from torchtd.ops.noise import Noise, stream_keys
 from torchtd.ops.state import State
 from torchtd.policies import Policy
 from torchtd.rules import Rule
-from torchtd.step.assembly import assemble
-from torchtd.step.curves import bin_end
+from torchtd.schedules import VisitDecay
+from torchtd.step.budget import Clock, EpisodeBudget, StepBudget
+from torchtd.step.curves import Curves, bin_end
 from torchtd.step.experience import Experience
 from torchtd.step.learners import Learners
+
+C = TypeVar("C", bound=Component)
+Allowed = Callable[[Tensor], Tensor]  # from observations to the actions that a max may range over, [env, action]
 
 MAX_BINS = 1_000_000
 # The settings that exact values and errors depend on
@@ -41,34 +46,32 @@ class Components(Component):
     max_episode_steps: Any = dataclasses.field(default=None, metadata={"whole": True})
 
     def checked(self) -> "Components":
-        check_kind("features", self.features, Features, "td.Table()")
         for part in self.env, self.rule, self.policy, self.features:
             if part is not None:
                 Component.__post_init__(part)  # a user's own __post_init__ may have skipped it
-                for name in (name for name in dir(type(part)) if isinstance(getattr(type(part), name), Sweep)):
-                    if name not in {field.name for field in given_fields(part)}:
-                        raise SettingError(f"{name} cannot be swept: it is not a dataclass field of its class")
+                swept = {name for name in dir(type(part)) if isinstance(getattr(type(part), name), Sweep)}
+                if stray := swept - {field.name for field in given_fields(part)}:
+                    raise SettingError(f"{min(stray)} cannot be swept: it is not a dataclass field of its class")
         if isinstance(self.init, Varying):
             raise SettingError("init cannot follow a schedule")
         return self
 
 
 class Source(Protocol):
-    """What training and fitting do differently."""
+    """What training and fitting do differently. `datasets` holds each learner's place on the grid's last axis."""
+
+    def complete(self, settings: Components) -> tuple[Components, Space]:
+        """Fill in the defaults, and check that the parts suit each other. No sweep may change a shape."""
+
+    def budget(self, datasets: np.ndarray) -> tuple[Any, Any]:
+        """The steps and the episodes of each learner's environments. One that is not known in advance is None."""
 
     def experience(
-        self, state: State, bound: Components, learners: np.ndarray, noise: Noise, with_prob: bool
+        self, state: State, bound: Components, datasets: np.ndarray, noise: Noise, with_prob: bool
     ) -> Experience: ...
 
-    def episodes(self, learners: np.ndarray) -> np.ndarray | int:
-        """The episode budget of each of these learners."""
-
-    def allowed(self, state: State, bound: Components, learners: np.ndarray) -> Callable[[Tensor], Tensor] | None:
-        """From observations to the actions that a max may range over, [env, action]; None is all."""
-
-    @property
-    def may_stick(self) -> bool:
-        """Whether an episode could go on for ever."""
+    def allowed(self, state: State, bound: Components, datasets: np.ndarray) -> Allowed | None:
+        """None allows every action."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -86,6 +89,7 @@ class Job:
     metrics: tuple[str, ...]
     dtype: torch.dtype
     device: torch.device
+    rms_in_step: bool = False  # whether the step itself takes the RMS error
     level: bool = True  # whether its learners start from the same step
 
     def part(self, learners: np.ndarray | range) -> "Job":
@@ -94,19 +98,82 @@ class Job:
     def bin_ends(self) -> np.ndarray:
         return bin_end(np.arange(1, self.bins + 1), self.budget, self.bins)
 
-    def learners(self, exact: Tensor | None = None) -> Learners:
-        """Every learner, at its start. `exact`, [learner, state], has the step itself record the RMS error."""
-        state = State(self.grid.size, self.envs, self.dtype, self.device)
-        return self._assemble(state, np.arange(self.grid.size), exact)
+    def learners(self) -> Learners:
+        """Every learner, at its start."""
+        return self._assemble(State(self.grid.size, self.envs, self.dtype, self.device), np.arange(self.grid.size))
 
-    def miniature(self, count: int, envs: int, exact: Tensor | None = None) -> Learners:
-        """A few learners with the same form as the whole batch. Raises if the whole batch would not fit in memory."""
-        state = State(count, min(envs, self.envs), self.dtype, self.device, stands_for=(self.grid.size, self.envs))
-        last = min(self.grid.size, 2**62) - 1
-        numbers = np.array([last * place // (count - 1) for place in range(count)])
-        return self._assemble(state, numbers, None if exact is None else exact[numbers])
+    def miniature(self, count: int, envs: int) -> Learners:
+        """A few learners with the same form as the whole batch. Raises if one at full size would not fit in memory."""
+        state = State(count, min(envs, self.envs), self.dtype, self.device, stands_for=(1, self.envs))
+        last = self.grid.size - 1
+        return self._assemble(state, np.array([last * place // (count - 1) for place in range(count)]))
 
-    def _assemble(self, state: State, numbers: np.ndarray, exact: Tensor | None) -> Learners:
-        learners = assemble(self, state, numbers, exact)
-        learners.budget.level = self.level
-        return learners
+    def _assemble(self, state: State, numbers: np.ndarray) -> Learners:
+        """The learners with these numbers. Saved runs depend on the order in which their tensors join `state`."""
+        bound, step_sizes = self._bind(state, numbers)
+        seeds, datasets = self.grid.seeds(numbers), self.grid.places(-1, numbers)
+        keys = stream_keys(torch.from_numpy(seeds)[:, None], torch.arange(state.envs)).ravel()
+        noise = Noise(state.constant(keys, torch.int64), state.dtype)
+        values = self._values(state, bound, step_sizes, seeds, datasets)
+        clock = Clock(state)
+        budget = self._budget(state, clock, datasets)
+        experience = self.source.experience(state, bound, datasets, noise, self.settings.rule.needs_prob)
+        curves = Curves(state, self.metrics, self.budget, self.bins, values, self.rms_in_step)
+        memory = Memory(values, experience.observation)
+        kept = self.settings.rule.memory(memory)
+        budget.aim(self.budget)
+        budget.level = self.level
+        return Learners(state, bound.rule, memory, kept, experience, noise, clock, budget, curves)
+
+    def _bind(self, state: State, numbers: np.ndarray) -> tuple[Components, VisitDecay | None]:
+        """The settings as tensors, with the rule's discount filled in, and a step size that the table applies."""
+        settings = self.settings
+        gamma = 1.0 if settings.env is None else settings.env.gamma
+        if settings.rule.gamma is None and not isinstance(gamma, Sweep):
+            settings = changed(settings, {"rule": changed(settings.rule, {"gamma": float(gamma)})})
+        bound = bind(self.grid, settings, numbers, state)
+        rule, step_sizes = bound.rule, None
+        if rule.gamma is None and bound.env is not None:
+            rule = changed(rule, {"gamma": bound.env.gamma})
+        if isinstance(rule.alpha, VisitDecay):
+            if not isinstance(bound.features, Table):
+                raise SettingError(
+                    "alpha=VisitDecay() counts the visits to a table's entries, so it needs features=Table()"
+                )
+            step_sizes = rule.alpha
+            rule = changed(rule, {"alpha": state.setting("alpha", 1.0, state.dtype)})
+        return changed(bound, {"rule": rule}), step_sizes
+
+    def _values(
+        self, state: State, bound: Components, step_sizes: VisitDecay | None, seeds: np.ndarray, datasets: np.ndarray
+    ) -> Weights:
+        features = bound.features
+        init = features.initial(seeds)
+        if init is None:
+            init = bound.init
+        elif self.settings.init != 0:
+            raise SettingError(
+                f"init cannot be a number for a {type(features).__name__}, which makes its first weights"
+            )
+        allowed = self.source.allowed(state, bound, datasets) if self.n_actions else None
+        return new_weights(
+            Layout(state, features, self.n_features, self.n_actions, init, self.update, allowed, step_sizes)
+        )
+
+    def _budget(self, state: State, clock: Clock, datasets: np.ndarray) -> StepBudget:
+        if self.unit == "step":
+            return StepBudget(state, clock)
+        _, episodes = self.source.budget(datasets)
+        may_stick = self.settings.env is not None and self.settings.max_episode_steps is None
+        return EpisodeBudget(state, clock, state.constant(episodes, torch.int64), may_stick)
+
+
+def bind(grid: Grid, settings: C, learners: np.ndarray, state: State) -> C:
+    """Turn every setting into a tensor of `state`, swept or not, so that one kernel serves all their values."""
+
+    def column(path: FieldPath, value: Setting, real: bool) -> Tensor:
+        if isinstance(value, Sweep):
+            value = grid.column(path, value, learners).repeat(state.envs)
+        return state.setting(str(path[-1]), value, state.dtype if real else torch.int64)
+
+    return replace_settings(state.on_device(settings), column)

@@ -8,11 +8,10 @@ from torch import Tensor
 
 from torchtd.config.checks import check_count, check_seed
 from torchtd.config.component import require_single
-from torchtd.config.grid import repeated
 from torchtd.envs import base
 from torchtd.envs.base import Environment, EnvState, map_state, move, observe, select_state, start
 from torchtd.errors import CannotFuse
-from torchtd.ops.devices import plain_tensors
+from torchtd.ops.devices import plain_tensors, repeated
 from torchtd.ops.noise import Noise
 from torchtd.policies import Uniform
 from torchtd.run.rollout import CPU, rollout

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchtd.config.checks import check_kind
+from torchtd.config.checks import check_flag, check_kind
 from torchtd.config.component import require_single
 from torchtd.config.sweep import changed
 from torchtd.envs import Environment, FiniteMDP
@@ -41,6 +41,7 @@ def check_rule(
     and 2 actions, it also checks that the rule learns and that it bootstraps at a time limit.
     """
     check_kind("rule", rule, Rule, "td.TD()")
+    fused = check_flag("fused", fused)
     task = _task() if env is None else env
     check_kind("env", task, Environment, "td.envs.RandomWalk()")
     for part in rule, task, policy, features:
