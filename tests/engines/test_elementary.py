@@ -6,8 +6,17 @@ import numpy as np
 import pytest
 
 from torchtd.engines.fused.llvm import libm
-from torchtd.engines.fused.llvm.builder import Builder, Typed, constant, vector
+from torchtd.engines.fused.llvm.builder import Builder
 from torchtd.engines.fused.llvm.compiler import MachineCode
+from torchtd.engines.fused.llvm.types import (
+    F32,
+    F64,
+    I64,
+    PTR,
+    Typed,
+    constant,
+    vector,
+)
 
 NUMPY_NAMES = {"asin": "arcsin", "acos": "arccos", "atan": "arctan", "atan2": "arctan2", "pow": "power"}
 BINARY = ("atan2", "pow", "fmod", "hypot")
@@ -15,9 +24,9 @@ ULPS = {"fmod": 0, "pow": 1, "exp": 1.5, "log": 1.5, "sin": 3, "cos": 3}
 
 
 def compiled(name, width, *arrays):
-    code, element = Builder(), "float" if arrays[0].dtype == np.float32 else "double"
-    out, *inputs = pointers = [Typed("ptr", f"%p{place}") for place in range(1 + len(arrays))]
-    with code.count(constant("i64", 0), constant("i64", len(arrays[0])), width) as (first, _):
+    code, element = Builder(), F32 if arrays[0].dtype == np.float32 else F64
+    out, *inputs = pointers = [Typed(PTR, f"%p{place}") for place in range(1 + len(arrays))]
+    with code.count(constant(I64, 0), constant(I64, len(arrays[0])), width) as (first, _):
         args = [code.load(vector(element, width), code.offset(element, pointer, first)) for pointer in inputs]
         code.store(libm.call(code, name, *args), code.offset(element, out, first))
     code.do("ret void")

@@ -1,4 +1,4 @@
-"""Kernels for a GPU, from the CPU's loops with one lane a block.
+"""Kernels for a GPU, from the CPU's loops with one lane per block.
 
 Every parameter has 64 bits: the fault's address, the scratch, the learners, the envs and the limit; the address and
 the row width of each array; and the address of each workspace.
@@ -12,21 +12,32 @@ from typing import NamedTuple
 from torchtd.engines.fused.cuda.sums import SharedBlock
 from torchtd.engines.fused.ir import kinds
 from torchtd.engines.fused.ir.program import Program, Rows
-from torchtd.engines.fused.llvm.builder import Builder, Typed, constant
+from torchtd.engines.fused.llvm.builder import Builder
 from torchtd.engines.fused.llvm.lanes import Argument, Block
 from torchtd.engines.fused.llvm.loops import ENVS, LEARNERS, LIMIT, SCRATCH, Loops
+from torchtd.engines.fused.llvm.types import (
+    I1,
+    I8,
+    I32,
+    I64,
+    PTR,
+    Type,
+    Typed,
+    constant,
+    integer,
+)
 from torchtd.errors import CannotFuse
 
 NAME = "run"
-THREADS = 64  # a block. Small ones spread a modest sweep over many multiprocessors, and may use any number of registers
+THREADS = 64  # per block. Small blocks spread a modest sweep over many multiprocessors, and leave registers to spare
 MOST_HELD = 256  # numbers in the larger arrays that a thread copies
 MAX_PARAMETERS = 4096 // 8
-FAULT = Typed("ptr", "%fault")
+FAULT = Typed(PTR, "%fault")
 
 
 class Source(NamedTuple):
     text: str
-    scratch: int  # bytes a lane, which start as zeros
+    scratch: int  # bytes per lane, which start as zeros
     stages: int = 1  # launches that make a step
     summed: tuple[int, ...] = ()  # the arrays that need a workspace
 
@@ -49,9 +60,9 @@ def by_lane(program: Program, running: int) -> Source:
         block = SharedBlock(loops, lane, code.binary("udiv", lane, ENVS))
         was_running = loops.scratch_at(loops.set_aside(1), 1, block)  # the flag itself changes during the step
         with code.only_if(code.binary("icmp eq", LIMIT, 0)):
-            code.store(code.convert("zext", loops.is_running(lane), "i8"), was_running)
-        going = code.binary("icmp ne", code.load("i8", was_running), 0)
-        with code.only_if(code.binary("and", going, code.binary("icmp eq", code.load("i64", FAULT), 0))):
+            code.store(code.convert("zext", loops.is_running(lane), I8), was_running)
+        going = code.binary("icmp ne", code.load(I8, was_running), 0)
+        with code.only_if(code.binary("and", going, code.binary("icmp eq", code.load(I64, FAULT), 0))):
             for phase in loops.phases:
                 with code.only_if(code.binary("icmp eq", LIMIT, next(stages))):
                     loops.phase(phase, block, {})
@@ -73,12 +84,12 @@ class _Threads(Loops):
     def __init__(self, program: Program, running: int, shared: bool) -> None:
         super().__init__(code := _ThreadBuilder(), program, running, 1, shared)
         block, thread = (
-            code.convert("zext", code.call("i32", f"llvm.nvvm.read.ptx.sreg.{register}.x"), "i64")
+            code.convert("zext", code.call(I32, f"llvm.nvvm.read.ptx.sreg.{register}.x"), I64)
             for register in ("ctaid", "tid")
         )
         self.thread = code.binary("add", code.binary("mul", block, THREADS), thread)
         self.lanes = code.binary("mul", LEARNERS, ENVS)
-        self._full = code.cell("i1")
+        self._full = code.cell(I1)
 
     def source(self, workspaces: list[Typed]) -> str:
         arrays = [part for array in range(len(self.arguments)) for part in self.array(array)]
@@ -103,7 +114,7 @@ class _Threads(Loops):
             if spec.rows is (Rows.LEARNER if self.shared else Rows.LANE) and spec.width and spec.width <= room:
                 room -= spec.width
                 row = code.offset(given.stored, pointer, code.binary("mul", self.thread, width))
-                own = code.cell(f"[{spec.width} x {given.stored}]")
+                own = code.cell(Type(f"[{spec.width} x {given.stored}]", "", spec.width * given.stored.size))
                 self.arguments[array] = Argument(spec._replace(rows=Rows.ALL), own, width)
                 copies += [(given.stored, row, own, place) for place in range(spec.width)]
         for stored, row, own, place in copies:
@@ -123,20 +134,20 @@ class _Threads(Loops):
         return sorted(used - varying)
 
     def array(self, array: int) -> tuple[Typed, Typed]:
-        return Typed("ptr", f"%array{array}"), Typed("i64", f"%row{array}")
+        return Typed(PTR, f"%array{array}"), Typed(I64, f"%row{array}")
 
     def scratch_at(self, place: int, size: int, block: Block) -> Typed:
         code = self.code  # the layout is [value, lane], so that adjacent threads' accesses coalesce
-        start = code.offset("i8", SCRATCH, code.binary("mul", self.lanes, place))
-        return code.offset(f"i{8 * size}", start, block.first)
+        start = code.offset(I8, SCRATCH, code.binary("mul", self.lanes, place))
+        return code.offset(integer(8 * size), start, block.first)
 
     def stopped(self, group: Typed) -> Typed:
-        return self.code.load("i1", self._full)
+        return self.code.load(I1, self._full)
 
     def stop_if(self, condition: Typed) -> None:
-        self.code.store(self.code.binary("or", self.code.load("i1", self._full), condition), self._full)
+        self.code.store(self.code.binary("or", self.code.load(I1, self._full), condition), self._full)
 
     def fault(self, condition: Typed, message: int) -> None:
         with self.code.only_if(condition, rarely=True):
-            self.code.store(constant("i64", message + 1), FAULT)
+            self.code.store(constant(I64, message + 1), FAULT)
             self.code.leave("ret void")

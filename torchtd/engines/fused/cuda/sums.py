@@ -4,10 +4,15 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from torchtd.engines.fused.llvm.builder import Typed, constant
-from torchtd.engines.fused.llvm.formulas import Number
 from torchtd.engines.fused.llvm.lanes import Block
 from torchtd.engines.fused.llvm.loops import Loops
+from torchtd.engines.fused.llvm.number import Number
+from torchtd.engines.fused.llvm.types import (
+    I64,
+    PTR,
+    Typed,
+    constant,
+)
 from torchtd.ops import unordered_sums
 
 
@@ -20,10 +25,10 @@ class _Term(NamedTuple):
 
 
 class SharedBlock(Block):
-    """One lane, whose neighbours run at the same time. A workspace has `unordered_sums.words` zeros an entry."""
+    """One lane, whose neighbours run at the same time. A workspace has `unordered_sums.words` zeros per entry."""
 
     def __init__(self, loops: Loops, lane: Typed, learner: Typed) -> None:
-        super().__init__(loops.code, loops.arguments, 1, lane, constant("i64", 1), learner)
+        super().__init__(loops.code, loops.arguments, 1, lane, constant(I64, 1), learner)
         self.workspaces: dict[int, Typed] = {}
         self._loops = loops
         self._terms: list[_Term] = []
@@ -34,14 +39,14 @@ class SharedBlock(Block):
         if not spec.dtype.is_floating_point:
             code.atomic("add", at, value)
             return
-        self.workspaces[array] = Typed("ptr", f"%workspace{array}")
+        self.workspaces[array] = Typed(PTR, f"%workspace{array}")
         self._terms.append(term := _Term(array, self._loops.set_aside(8), self._loops.set_aside(spec.dtype.itemsize)))
-        distance = code.binary("sub", *(code.convert("ptrtoint", pointer, "i64") for pointer in (at, start)))
+        distance = code.binary("sub", *(code.convert("ptrtoint", pointer, I64) for pointer in (at, start)))
         entry = code.binary("udiv", distance, spec.dtype.itemsize)
         code.store(entry, self._entry(term))
         code.store(value, self._amount(term))
         _, exponent, smallest = unordered_sums.LAYOUTS[spec.dtype]
-        unit = (Number(code, value).bits() & exponent).convert("zext", "i64")
+        unit = (Number(code, value).bits() & exponent).convert("zext", I64)
         with code.only_if(Number(code, value).binary("fcmp une", 0).value):
             code.atomic("max", self._word(array, entry, 0), unit.apply("smax", unit.like(smallest)).value)
 
@@ -55,28 +60,27 @@ class SharedBlock(Block):
         for term in terms:
             amount = Number(code, code.load(self.arguments[term.array].stored, self._amount(term)))
             with code.only_if(amount.binary("fcmp une", 0).value):
-                stage(term, code.load("i64", self._entry(term)), amount)
+                stage(term, code.load(I64, self._entry(term)), amount)
 
     def _add(self, term: _Term, entry: Typed, amount: Number) -> None:
-        rest = amount / self._as_real(self.code.load("i64", self._word(term.array, entry, 0)), amount)
+        rest = amount / self._as_real(self.code.load(I64, self._word(term.array, entry, 0)), amount)
         rest = rest.like(0).but(rest.equals(rest), rest)
         for limb in self._limbs(term):
             rest = rest * 2.0**unordered_sums.LIMB
             digits = rest.apply("roundeven")
             rest = rest - digits
-            self.code.atomic("add", self._word(term.array, entry, limb), digits.convert("fptosi", "i64").value)
+            self.code.atomic("add", self._word(term.array, entry, limb), digits.convert("fptosi", I64).value)
 
     def _settle(self, term: _Term, entry: Typed, amount: Number) -> None:
-        code, real, zero = self.code, amount.value.type, constant("i64", 0)
+        code, real, zero = self.code, amount.value.type, constant(I64, 0)
         code.store(amount.like(0).value, self._amount(term))
         unit = code.atomic("xchg", self._word(term.array, entry, 0), zero)
         with code.only_if(code.binary("icmp ne", unit, 0)):  # true for one of the entry's terms
             total = amount.like(0)
             for limb in self._limbs(term):
                 word = self._word(term.array, entry, limb)
-                total += Number(code, code.load("i64", word)).convert("sitofp", real) * 2.0 ** (
-                    -unordered_sums.LIMB * limb
-                )
+                digits = Number(code, code.load(I64, word)).convert("sitofp", real)
+                total += digits * 2.0 ** (-unordered_sums.LIMB * limb)
                 code.store(zero, word)
             at = code.offset(real, self.arguments[term.array].pointer, entry)
             code.store((Number(code, code.load(real, at)) + total * self._as_real(unit, amount)).value, at)
@@ -89,7 +93,7 @@ class SharedBlock(Block):
 
     def _word(self, array: int, entry: Typed, word: int) -> Typed:
         code, words = self.code, unordered_sums.words(self.arguments[array].spec.dtype)
-        return code.offset("i64", self.workspaces[array], code.binary("add", code.binary("mul", entry, words), word))
+        return code.offset(I64, self.workspaces[array], code.binary("add", code.binary("mul", entry, words), word))
 
     def _entry(self, term: _Term) -> Typed:
         return self._loops.scratch_at(term.entry, 8, self)

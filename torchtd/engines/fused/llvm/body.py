@@ -9,11 +9,17 @@ from typing import Any, NamedTuple
 from torchtd.engines.fused.ir import kinds
 from torchtd.engines.fused.ir.program import Op, Program
 from torchtd.engines.fused.llvm import libm
-from torchtd.engines.fused.llvm.builder import Typed, constant
 from torchtd.engines.fused.llvm.instructions import arithmetic, literal
 from torchtd.engines.fused.llvm.lanes import RUN, Block
+from torchtd.engines.fused.llvm.types import (
+    I1,
+    I32,
+    I64,
+    Typed,
+    constant,
+)
 
-MOST_ROUNDS = constant("i32", 2**31 - 1)
+MOST_ROUNDS = constant(I32, 2**31 - 1)
 
 
 class SharedRound(NamedTuple):
@@ -54,7 +60,7 @@ class Body:
             return literal(op.dtype, op.kind.bits, width)
         if isinstance(op.kind, kinds.Width):
             row = self._block.arguments[op.kind.array].width
-            return self._code.splat(self._code.convert("trunc", row, "i32"), width)
+            return self._code.splat(self._code.convert("trunc", row, I32), width)
         return self._outside(number)
 
     def emit(self, numbers: Sequence[int], depth: int = 0) -> None:
@@ -114,7 +120,7 @@ class Body:
                 block.accumulate(array, self._pointers(array, op.args[0]), offset, args[1])
             case kinds.Bound(message):
                 self._fault(code.any(code.binary("icmp uge", *args)), message)
-                self._define(number, code.convert("trunc", args[0], "i32"))
+                self._define(number, code.convert("trunc", args[0], I32))
             case kinds.Find(lists):
                 self._define(number, self._find(lists, *args))
             case kinds.Room(lists):
@@ -139,16 +145,16 @@ class Body:
 
     def _find(self, lists: kinds.ListArrays, key: Typed, mask: Typed) -> Typed:
         code, block = self._code, self._block
-        places = code.cell(key.type, constant("i32", 0, block.width))
+        places = code.cell(key.type, constant(I32, 0, block.width))
         with code.each_lane(mask) as lane:
             place, length = block.single(lane).find(lists, code.lane(key, lane))
-            code.store(place, code.offset("i32", places, lane))
+            code.store(place, code.offset(I32, places, lane))
             self._stop_when_full(lists, length)
         return code.load(key.type, places)
 
     def _stop_when_full(self, lists: kinds.ListArrays, length: Typed) -> None:
         code = self._code
-        needed = code.convert("zext", code.binary("add", length, self._program.appends()[lists]), "i64")
+        needed = code.convert("zext", code.binary("add", length, self._program.appends()[lists]), I64)
         capacity = code.splat(self._block.arguments[lists.keys].width, length.width)
         self._full(code.any(code.binary("icmp sgt", needed, capacity)))
 
@@ -168,7 +174,7 @@ class Body:
 
         if shared := self._rounds.get(opener):
             with code.only_if(going(shared.number)):
-                code.store(constant("i1", 1), shared.taken)
+                code.store(constant(I1, 1), shared.taken)
                 one_round(shared.number)
         elif loop.rare and block.width > 1:
             used = [kind for number in numbers if isinstance(kind := ops[number].kind, kinds.Get | kinds.Set)]
@@ -178,7 +184,7 @@ class Body:
             ):
                 inner._repeat(loop, opener, numbers, depth)
         else:
-            with code.count(constant("i32", 0), MOST_ROUNDS) as (number, end):
+            with code.count(constant(I32, 0), MOST_ROUNDS) as (number, end):
                 code.leave_unless(going(number), end)
                 one_round(number)
 
@@ -209,18 +215,18 @@ class Body:
 
     def _across(self, size: int, numbers: list[int], depth: int) -> None:
         """LLVM turns this loop into vectors of places."""
-        with self._code.count(constant("i32", 0), constant("i32", size)) as (cursor, _):
+        with self._code.count(constant(I32, 0), constant(I32, size)) as (cursor, _):
             self._known.update(dict.fromkeys(self._only(kinds.Cursor, numbers), cursor))
             self.emit(numbers, depth)
 
     def _through_list(self, lists: kinds.ListArrays, numbers: list[int], depth: int) -> None:
         code, (*body, keep) = self._code, numbers
-        length, kept_cell = self._block.row(lists.length), code.cell("i32", constant("i32", 0))
-        with code.count(constant("i32", 0), code.load("i32", length)) as (cursor, _):
-            kept = code.load("i32", kept_cell)
+        length, kept_cell = self._block.row(lists.length), code.cell(I32, constant(I32, 0))
+        with code.count(constant(I32, 0), code.load(I32, length)) as (cursor, _):
+            kept = code.load(I32, kept_cell)
             self._known.update(dict.fromkeys(self._only(kinds.Cursor, body), cursor))
             self._known.update(dict.fromkeys(self._only(kinds.Kept, body), kept))
             self.emit(body, depth)
-            stays = code.convert("zext", self.value(self._ops[keep].args[0]), "i32")
+            stays = code.convert("zext", self.value(self._ops[keep].args[0]), I32)
             code.store(code.binary("add nsw", kept, stays), kept_cell)
-        code.store(code.load("i32", kept_cell), length)
+        code.store(code.load(I32, kept_cell), length)

@@ -3,60 +3,24 @@
 import contextlib
 import itertools
 from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple
 
 import torch
 
+from torchtd.engines.fused.llvm.types import (
+    I1,
+    I32,
+    I64,
+    PTR,
+    VOID,
+    Type,
+    Typed,
+    constant,
+    integer,
+    numbers,
+    vector,
+)
+
 RARELY = '!0 = !{!"branch_weights", i32 1, i32 100000}'
-
-
-class Typed(NamedTuple):
-    type: str
-    name: str
-
-    def __str__(self) -> str:
-        return f"{self.type} {self.name}"
-
-    @property
-    def element(self) -> str:
-        return self.type.removesuffix(">").split(" x ")[-1]
-
-    @property
-    def width(self) -> int:
-        return int(self.type[1:].split()[0]) if self.type.startswith("<") else 1
-
-
-def element_type(dtype: torch.dtype) -> str:
-    if dtype.is_floating_point:
-        return "float" if dtype == torch.float32 else "double"
-    return "i1" if dtype == torch.bool else f"i{8 * dtype.itemsize}"
-
-
-def stored_type(dtype: torch.dtype) -> str:
-    return "i8" if dtype == torch.bool else element_type(dtype)
-
-
-def size_of(element: str) -> int:
-    return {"float": 4, "double": 8, "ptr": 8}.get(element) or -(-int(element[1:]) // 8)
-
-
-def vector(element: str, width: int) -> str:
-    return element if width == 1 else f"<{width} x {element}>"
-
-
-def constant(element: str, number: int | str, width: int = 1) -> Typed:
-    return Typed(vector(element, width), str(number) if width == 1 else f"splat ({element} {number})")
-
-
-def numbers(values: Sequence[int]) -> Typed:
-    return Typed(f"<{len(values)} x i32>", f"<{', '.join(f'i32 {value}' for value in values)}>")
-
-
-def mangled(type: str) -> str:
-    """How a type is spelt in the name of an intrinsic."""
-    typed = Typed(type, "")
-    element = {"float": "f32", "double": "f64", "ptr": "p0"}.get(typed.element, typed.element)
-    return element if typed.width == 1 else f"v{typed.width}{element}"
 
 
 class Builder:
@@ -73,9 +37,9 @@ class Builder:
     def _definition(self, signature: str) -> str:
         return "\n".join([f"define {signature} {{", *self._cells, *self._lines, "}"])
 
-    def subroutine(self, name: str, type: str, body: Callable[..., Typed], *args: Typed) -> Typed:
+    def subroutine(self, name: str, type: Type, body: Callable[..., Typed], *args: Typed) -> Typed:
         """Call a function that `body(builder, *parameters)` writes once for each name and type."""
-        name = f"{name}_{mangled(args[0].type)}"
+        name = f"{name}_{args[0].type.mangled}"
         if name not in self._declarations:
             inner, parameters = Builder(), [Typed(arg.type, f"%x{place}") for place, arg in enumerate(args)]
             inner._declarations = self._declarations
@@ -87,7 +51,7 @@ class Builder:
     def do(self, instruction: str) -> None:
         self._lines.append(instruction)
 
-    def let(self, type: str, instruction: str) -> Typed:
+    def let(self, type: Type, instruction: str) -> Typed:
         name = f"%t{next(self._names)}"
         self._lines.append(f"{name} = {instruction}")
         return Typed(type, name)
@@ -95,9 +59,9 @@ class Builder:
     def binary(self, instruction: str, a: Typed, b: Typed | int) -> Typed:
         b = constant(a.element, b, a.width) if isinstance(b, int) else b
         compares = instruction.startswith(("icmp", "fcmp"))
-        return self.let(vector("i1", a.width) if compares else a.type, f"{instruction} {a}, {b.name}")
+        return self.let(vector(I1, a.width) if compares else a.type, f"{instruction} {a}, {b.name}")
 
-    def convert(self, instruction: str, value: Typed, element: str) -> Typed:
+    def convert(self, instruction: str, value: Typed, element: Type) -> Typed:
         type = vector(element, value.width)
         return value if type == value.type else self.let(type, f"{instruction} {value} to {type}")
 
@@ -118,26 +82,28 @@ class Builder:
         """LLVM moves the work of `general` into the branch that needs it."""
         return general if applies.width > 1 else self.rarely(self.binary("xor", applies, 1), general, quick)
 
-    def call(self, type: str, function: str, *args: Typed) -> Typed:
-        self._declarations.setdefault(function, f"declare {type} @{function}({', '.join(arg.type for arg in args)})")
+    def call(self, type: Type, function: str, *args: Typed) -> Typed:
+        self._declarations.setdefault(
+            function, f"declare {type} @{function}({', '.join(arg.type.text for arg in args)})"
+        )
         instruction = f"call {type} @{function}({', '.join(map(str, args))})"
-        if type != "void":
+        if type != VOID:
             return self.let(type, instruction)
         self.do(instruction)
         return Typed(type, "")
 
     def intrinsic(self, name: str, *args: Typed) -> Typed:
-        return self.call(args[0].type, f"llvm.{name}.{mangled(args[0].type)}", *args)
+        return self.call(args[0].type, f"llvm.{name}.{args[0].type.mangled}", *args)
 
-    def offset(self, element: str, pointer: Typed, index: Typed | int) -> Typed:
-        index = constant("i64", index) if isinstance(index, int) else self.convert("zext", index, "i64")
-        return self.let(vector("ptr", index.width), f"getelementptr {element}, {pointer}, {index}")
+    def offset(self, element: Type, pointer: Typed, index: Typed | int) -> Typed:
+        index = constant(I64, index) if isinstance(index, int) else self.convert("zext", index, I64)
+        return self.let(vector(PTR, index.width), f"getelementptr {element}, {pointer}, {index}")
 
-    def load(self, type: str, pointer: Typed) -> Typed:
-        return self.let(type, f"load {type}, {pointer}, align {size_of(Typed(type, '').element)}")
+    def load(self, type: Type, pointer: Typed) -> Typed:
+        return self.let(type, f"load {type}, {pointer}, align {type.element.size}")
 
     def store(self, value: Typed, pointer: Typed) -> None:
-        self.do(f"store {value}, {pointer}, align {size_of(value.element)}")
+        self.do(f"store {value}, {pointer}, align {value.element.size}")
 
     def atomic(self, operation: str, pointer: Typed, value: Typed) -> Typed:
         """Combine `value` with what is at `pointer`, and return what was there."""
@@ -146,15 +112,15 @@ class Builder:
     def from_memory(self, value: Typed, dtype: torch.dtype) -> Typed:
         return self.binary("icmp ne", value, 0) if dtype == torch.bool else value
 
-    def cell(self, type: str, first: Typed | None = None) -> Typed:
-        pointer = Typed("ptr", f"%t{next(self._names)}")
+    def cell(self, type: Type, first: Typed | None = None) -> Typed:
+        pointer = Typed(PTR, f"%t{next(self._names)}")
         self._cells += [f"{pointer.name} = alloca {type}", f"store {type} zeroinitializer, {pointer}"]
         if first:
             self.store(first, pointer)
         return pointer
 
     def lane(self, value: Typed, lane: Typed | int) -> Typed:
-        lane = constant("i32", lane) if isinstance(lane, int) else lane
+        lane = constant(I32, lane) if isinstance(lane, int) else lane
         return value if value.width == 1 else self.let(value.element, f"extractelement {value}, {lane}")
 
     def pack(self, scalars: Sequence[Typed]) -> Typed:
@@ -176,15 +142,16 @@ class Builder:
         return self.shuffle(first, first, [0] * width)
 
     def bits(self, mask: Typed) -> Typed:
-        """A mask as an i32 with one bit a lane."""
-        packed = mask if mask.width == 1 else self.let(f"i{mask.width}", f"bitcast {mask} to i{mask.width}")
-        return self.convert("zext", packed, "i32")
+        """A mask as an i32 with one bit per lane."""
+        type = integer(mask.width)
+        packed = mask if mask.width == 1 else self.let(type, f"bitcast {mask} to {type}")
+        return self.convert("zext", packed, I32)
 
     def any(self, mask: Typed) -> Typed:
         return self.binary("icmp ne", self.bits(mask), 0)
 
     def lowest_bit(self, bits: Typed) -> Typed:
-        return self.intrinsic("cttz", bits, constant("i1", 1))
+        return self.intrinsic("cttz", bits, constant(I1, 1))
 
     def label(self) -> str:
         return f"b{next(self._names)}"
@@ -196,8 +163,8 @@ class Builder:
         self._lines += [f"br label %{label}", f"{label}:"]
 
     def leave_unless(self, condition: Typed, label: str, rarely: bool = False) -> None:
-        onward = self.label()
-        self._lines += [f"br {condition}, label %{onward}, label %{label}{', !prof !0' * rarely}", f"{onward}:"]
+        onward, weights = self.label(), ", !prof !0" if rarely else ""
+        self._lines += [f"br {condition}, label %{onward}, label %{label}{weights}", f"{onward}:"]
 
     @contextlib.contextmanager
     def only_if(self, condition: Typed, rarely: bool = False) -> Iterator[None]:
@@ -227,9 +194,9 @@ class Builder:
     @contextlib.contextmanager
     def each_lane(self, mask: Typed) -> Iterator[Typed]:
         """Loop over the lanes that a mask has, in order."""
-        cell = self.cell("i32", self.bits(mask))
+        cell = self.cell(I32, self.bits(mask))
         with self.loop() as end:
-            left = self.load("i32", cell)
+            left = self.load(I32, cell)
             self.leave_unless(self.binary("icmp ne", left, 0), end)
             self.store(self.binary("and", left, self.binary("sub", left, 1)), cell)
-            yield constant("i32", 0) if mask.width == 1 else self.lowest_bit(left)
+            yield constant(I32, 0) if mask.width == 1 else self.lowest_bit(left)

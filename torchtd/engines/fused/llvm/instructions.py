@@ -5,7 +5,14 @@ from collections.abc import Sequence
 import torch
 
 from torchtd.engines.fused.ir.kinds import Arithmetic
-from torchtd.engines.fused.llvm.builder import Builder, Typed, constant, element_type
+from torchtd.engines.fused.llvm.builder import Builder
+from torchtd.engines.fused.llvm.types import (
+    I32,
+    I64,
+    Typed,
+    constant,
+    element_type,
+)
 
 # For real numbers, signed whole numbers and unsigned ones
 BINARY = {
@@ -60,7 +67,7 @@ def _cast(code: Builder, value: Typed, source: torch.dtype, target: torch.dtype)
     if source.is_floating_point and target.is_floating_point:
         return code.convert("fpext" if grows else "fptrunc", value, element)
     if source.is_floating_point:
-        whole = code.convert("fptosi", value, "i64" if target in (torch.int64, torch.uint8) else "i32")  # as in torch
+        whole = code.convert("fptosi", value, I64 if target in (torch.int64, torch.uint8) else I32)  # as in torch
         # NaN and overflow give "poison", which would let LLVM drop the index checks
         return code.convert("trunc", code.let(whole.type, f"freeze {whole}"), element)
     if target.is_floating_point:

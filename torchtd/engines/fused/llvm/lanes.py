@@ -10,10 +10,23 @@ from typing import NamedTuple
 
 from torchtd.engines.fused.ir.kinds import Access, ListArrays, Set
 from torchtd.engines.fused.ir.program import Array, Rows
-from torchtd.engines.fused.llvm.builder import Builder, Typed, constant, mangled, numbers, stored_type, vector
+from torchtd.engines.fused.llvm.builder import Builder
+from torchtd.engines.fused.llvm.types import (
+    I1,
+    I32,
+    I64,
+    PTR,
+    VOID,
+    Type,
+    Typed,
+    constant,
+    numbers,
+    stored_type,
+    vector,
+)
 from torchtd.ops.primitives import Lists
 
-ALIGNED = constant("i32", 1)  # the alignment argument of the masked intrinsics
+ALIGNED = constant(I32, 1)  # the alignment argument of the masked intrinsics
 RUN = 4  # adjacent elements that each lane loads at once
 
 
@@ -23,7 +36,7 @@ class Argument(NamedTuple):
     width: Typed  # i64
 
     @property
-    def stored(self) -> str:
+    def stored(self) -> Type:
         return stored_type(self.spec.dtype)
 
 
@@ -34,16 +47,16 @@ class Block:
         self, code: Builder, arguments: Sequence[Argument], width: int, first: Typed, count: Typed, learner: Typed
     ) -> None:
         self.code, self.arguments, self.width, self.first, self.learner = code, arguments, width, first, learner
-        self.last = code.binary("sub", code.convert("trunc", count, "i32"), 1)
-        order = numbers(range(width)) if width > 1 else constant("i32", 0)
+        self.last = code.binary("sub", code.convert("trunc", count, I32), 1)
+        order = numbers(range(width)) if width > 1 else constant(I32, 0)
         self.exists = code.binary("icmp sle", order, code.splat(self.last, width))
-        self._held: dict[tuple[int, int], tuple[str, Typed]] = {}
+        self._held: dict[tuple[int, int], tuple[Type, Typed]] = {}
         self.rows = code.intrinsic("umin", order, code.splat(self.last, width))
 
     def single(self, lane: Typed) -> "Block":
         code = self.code
-        first = code.binary("add", self.first, code.convert("zext", code.intrinsic("umin", lane, self.last), "i64"))
-        return Block(code, self.arguments, 1, first, constant("i64", 1), self.learner)
+        first = code.binary("add", self.first, code.convert("zext", code.intrinsic("umin", lane, self.last), I64))
+        return Block(code, self.arguments, 1, first, constant(I64, 1), self.learner)
 
     def row(self, array: int) -> Typed:
         """A pointer to the row of the block's first lane."""
@@ -67,7 +80,7 @@ class Block:
         )
 
     def load_run(self, array: int, pointers: Sequence[Typed], offset: int) -> list[Typed]:
-        """RUN adjacent elements, as one load a lane and a 4x4 transpose."""
+        """RUN adjacent elements, as one load per lane and a 4x4 transpose."""
         code, stored, width = self.code, self.arguments[array].stored, self.width
         runs = [code.load(vector(stored, RUN), code.offset(stored, at, offset)) for at in pointers]
 
@@ -134,7 +147,7 @@ class Block:
         if spec.width == 1:
             repeat = code.splat(code.load(stored, code.offset(stored, at, self.last)), self.width)
             return self._from_memory(array, self._masked("load", type, type, at, ALIGNED, self.exists, repeat))
-        every, pointers = constant("i1", 1, self.width), code.offset(stored, at, self._row_starts(array))
+        every, pointers = constant(I1, 1, self.width), code.offset(stored, at, self._row_starts(array))
         return self._from_memory(
             array, self._masked("gather", type, type, pointers, ALIGNED, every, Typed(type, "poison"))
         )
@@ -148,42 +161,42 @@ class Block:
         if self.width == 1:
             code.store(value, at)
         elif spec.width == 1:
-            self._masked("store", "void", value.type, value, at, ALIGNED, self.exists)
+            self._masked("store", VOID, value.type, value, at, ALIGNED, self.exists)
         else:
             pointers = code.offset(stored, at, self._row_starts(array))
-            self._masked("scatter", "void", value.type, value, pointers, ALIGNED, self.exists)
+            self._masked("scatter", VOID, value.type, value, pointers, ALIGNED, self.exists)
 
     def find(self, lists: ListArrays, key: Typed) -> tuple[Typed, Typed]:
         """In a block of one lane, `Lists.find`. Returns the key's place and the list's new length."""
         code, span = self.code, Lists.BLOCK
-        length, keys = code.load("i32", self.row(lists.length)), self.row(lists.keys)
-        found = code.cell("i32", length)
-        with code.count(constant("i32", 0), length, span) as (first, end):
-            stretch = code.load(vector("i32", span), code.offset("i32", keys, first))
+        length, keys = code.load(I32, self.row(lists.length)), self.row(lists.keys)
+        found = code.cell(I32, length)
+        with code.count(constant(I32, 0), length, span) as (first, end):
+            stretch = code.load(vector(I32, span), code.offset(I32, keys, first))
             hits = code.bits(code.binary("icmp eq", stretch, code.splat(key, span)))
             place = code.binary("add", first, code.lowest_bit(code.binary("or", hits, 1 << 30)))
             code.store(code.intrinsic("umin", place, length), found)  # past the length lie stale keys
             code.leave_unless(code.binary("icmp eq", hits, 0), end)
-        place = code.load("i32", found)
+        place = code.load(I32, found)
         new = code.binary("icmp eq", place, length)
-        code.store(key, code.offset("i32", keys, place))
+        code.store(key, code.offset(I32, keys, place))
         for column in lists.columns:
             stored = self.arguments[column].stored
             at = code.offset(stored, self.row(column), place)
             code.store(code.select(new, constant(stored, "0.0"), code.load(stored, at)), at)
-        length = code.binary("add", length, code.convert("zext", new, "i32"))
+        length = code.binary("add", length, code.convert("zext", new, I32))
         code.store(length, self.row(lists.length))
         return place, length
 
     def _row_starts(self, array: int) -> Typed:
         code = self.code
         return code.binary(
-            "mul", self.rows, code.splat(code.convert("trunc", self.arguments[array].width, "i32"), self.width)
+            "mul", self.rows, code.splat(code.convert("trunc", self.arguments[array].width, I32), self.width)
         )
 
     def _from_memory(self, array: int, value: Typed) -> Typed:
         return self.code.from_memory(value, self.arguments[array].spec.dtype)
 
-    def _masked(self, name: str, result: str, data: str, *args: Typed) -> Typed:
-        pointer = next(arg for arg in args if arg.element == "ptr")
-        return self.code.call(result, f"llvm.masked.{name}.{mangled(data)}.{mangled(pointer.type)}", *args)
+    def _masked(self, name: str, result: Type, data: Type, *args: Typed) -> Typed:
+        pointer = next(arg for arg in args if arg.element == PTR)
+        return self.code.call(result, f"llvm.masked.{name}.{data.mangled}.{pointer.type.mangled}", *args)

@@ -10,8 +10,19 @@ from collections.abc import Callable
 from fractions import Fraction
 
 from torchtd.engines.fused.ir.kinds import Function
-from torchtd.engines.fused.llvm.builder import Builder, Typed, constant
-from torchtd.engines.fused.llvm.formulas import Cell, Number
+from torchtd.engines.fused.llvm.builder import Builder
+from torchtd.engines.fused.llvm.number import Cell, Number
+from torchtd.engines.fused.llvm.types import (
+    F32,
+    F64,
+    I32,
+    I64,
+    Type,
+    Typed,
+    constant,
+    integer,
+    vector,
+)
 
 WINDOW = 192  # bits of 2 / pi that decide a large angle's remainder
 PI_BITS = 1400  # more than the largest float64 has before its point, with room to spare
@@ -22,7 +33,7 @@ def call(code: Builder, function: Function, *args: Typed) -> Typed:
     return _outlined(code, function, FUNCTIONS[function], args[0].type, *args)
 
 
-def _outlined(code: Builder, name: str, function: Callable[..., Number], type: str, *args: Typed) -> Typed:
+def _outlined(code: Builder, name: str, function: Callable[..., Number], type: Type, *args: Typed) -> Typed:
     return code.subroutine(name, type, lambda inner, *xs: function(*(Number(inner, x) for x in xs)).value, *args)
 
 
@@ -98,7 +109,7 @@ def _split_log(x: Number) -> tuple[Number, Number]:
     square = ratio * ratio
     part = excess - ratio * (excess - square * square.series(lambda n: 2 / (2 * n + 3), 0.03))
     part = x.but(x < math.inf, part).but(x.equals(0), -math.inf).but(x < 0, math.nan)
-    return part, power.but(subnormal, power - digits).convert("trunc", "i32").convert("sitofp", element)
+    return part, power.but(subnormal, power - digits).convert("trunc", I32).convert("sitofp", element)
 
 
 def log(x: Number) -> Number:
@@ -121,11 +132,11 @@ def log10(x: Number) -> Number:
 
 def power(base: Number, exponent: Number) -> Number:
     """For float32. The logarithm needs more digits than the result has."""
-    if base.value.element == "double":
+    if base.value.element == F64:
         return base.apply("pow", exponent)
     size = abs(base)
-    result = exp2(log2(size.convert("fpext", "double")) * exponent.convert("fpext", "double"))
-    result = result.convert("fptrunc", "float").but(size.equals(1) & abs(exponent).equals(math.inf), 1)
+    result = exp2(log2(size.convert("fpext", F64)) * exponent.convert("fpext", F64))
+    result = result.convert("fptrunc", F32).but(size.equals(1) & abs(exponent).equals(math.inf), 1)
     whole, half = exponent.apply("floor"), exponent * 0.5
     result = result.but(whole.equals(exponent) & (half.apply("floor") < half), result.apply("copysign", base))
     result = result.but((base < 0) & (size < math.inf) & (whole < exponent), math.nan)
@@ -136,17 +147,17 @@ def _large_turns(x: Number) -> Number:
     """A large scalar x > 0 in turns, modulo one, in units of 2**-WINDOW (Payne and Hanek, 1983)."""
     (_, digits, bias), bits = x.format, x.bits()
     places = bias + WINDOW
-    table = Number(x.code, constant(f"i{places + 1}", int(2**places / (4 * _half_pi()))))
+    table = Number(x.code, constant(integer(places + 1), int(2**places / (4 * _half_pi()))))
     shift = bits.like(2 * bias + digits) - (bits >> digits)
-    window = (table >> shift.convert("zext", table.value.type)).convert("trunc", f"i{WINDOW}")
-    return window * ((bits & (2**digits - 1)) | 2**digits).convert("zext", f"i{WINDOW}")
+    window = (table >> shift.convert("zext", table.value.type)).convert("trunc", integer(WINDOW))
+    return window * ((bits & (2**digits - 1)) | 2**digits).convert("zext", integer(WINDOW))
 
 
 def _large_reduced(x: Number) -> Number:
     """What `_quarter_turns` gives for a large scalar x > 0, as a pair of reals."""
     turns, element = _large_turns(x), x.value.element
-    quarters = ((turns + 2 ** (WINDOW - 3)) >> (WINDOW - 2)).convert("trunc", "i32").convert("sitofp", element)
-    high, low = (((turns << 2) >> (WINDOW - shift)).convert("trunc", "i64") for shift in (64, 128))
+    quarters = ((turns + 2 ** (WINDOW - 3)) >> (WINDOW - 2)).convert("trunc", I32).convert("sitofp", element)
+    high, low = (((turns << 2) >> (WINDOW - shift)).convert("trunc", I64) for shift in (64, 128))
     high = high - (low >> 63)  # since `low` is read as signed
     rest = (high.convert("sitofp", element) + low.convert("sitofp", element) * 2.0**-64) * (math.pi * 2.0**-65)
     return Number(x.code, x.code.pack([rest.value, quarters.value]))
@@ -154,13 +165,13 @@ def _large_reduced(x: Number) -> Number:
 
 def _quarter_turns(x: Number) -> tuple[Number, Number]:
     """r and k such that x = r + k * pi / 2, give or take whole turns, for x >= 0 (Cody and Waite, 1980)."""
-    code, spare = x.code, 10 if x.value.element == "float" else 20
+    code, spare = x.code, 10 if x.value.element == F32 else 20
     real, _ = (x * (2 / math.pi)).nearest()
     rest = functools.reduce(lambda x, piece: x - real * piece, _pieces(_half_pi(), x.format.digits + 1 - spare, 4), x)
     cells, large = [code.cell(part.value.type, part.value) for part in (rest, real)], (x > 2**spare) & (x < math.inf)
     with code.only_if(large.any(), rarely=True), code.each_lane(large.value) as lane:
         element = x.value.element
-        pair = _outlined(code, "reduce", _large_reduced, f"<2 x {element}>", code.lane(x.value, lane))
+        pair = _outlined(code, "reduce", _large_reduced, vector(element, 2), code.lane(x.value, lane))
         for place, cell in enumerate(cells):
             code.store(code.lane(pair, place), code.offset(element, cell, lane))
     rest, real = (Number(code, code.load(x.value.type, cell)) for cell in cells)
@@ -203,7 +214,7 @@ def _other_side(x: Number) -> Number:
 
 def hypot(x: Number, y: Number) -> Number:
     """In float64, and scaled by a power of two where the squares would leave its range."""
-    a, b = abs(x).convert("fpext", "double"), abs(y).convert("fpext", "double")
+    a, b = abs(x).convert("fpext", F64), abs(y).convert("fpext", F64)
     size = a + b
     scale = a.like(1).but(size > 2.0**400, 2.0**-600).but(size < 2.0**-400, 2.0**600)
     infinite = a.equals(math.inf) | b.equals(math.inf)  # even if the other is NaN

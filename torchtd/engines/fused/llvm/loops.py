@@ -11,12 +11,23 @@ from torchtd.engines.fused.ir import kinds, phases
 from torchtd.engines.fused.ir.program import Program
 from torchtd.engines.fused.listing import Stage, show
 from torchtd.engines.fused.llvm.body import MOST_ROUNDS, Body, SharedRound
-from torchtd.engines.fused.llvm.builder import Builder, Typed, constant, stored_type, vector
+from torchtd.engines.fused.llvm.builder import Builder
 from torchtd.engines.fused.llvm.lanes import Argument, Block
+from torchtd.engines.fused.llvm.types import (
+    I1,
+    I8,
+    I32,
+    I64,
+    PTR,
+    Typed,
+    constant,
+    stored_type,
+    vector,
+)
 
-ZERO = constant("i64", 0)
-LEARNERS, ENVS, LIMIT = (Typed("i64", f"%{name}") for name in ("learners", "envs", "limit"))
-SCRATCH = Typed("ptr", "%scratch")
+ZERO = constant(I64, 0)
+LEARNERS, ENVS, LIMIT = (Typed(I64, f"%{name}") for name in ("learners", "envs", "limit"))
+SCRATCH = Typed(PTR, "%scratch")
 
 
 class Loops:
@@ -29,8 +40,8 @@ class Loops:
         self.arguments = []
         for array, spec in enumerate(program.arrays):
             pointer, row = self.array(array)
-            self.arguments.append(Argument(spec, pointer, row if spec.width is None else constant("i64", spec.width)))
-        self.scratch = 0  # bytes a lane
+            self.arguments.append(Argument(spec, pointer, row if spec.width is None else constant(I64, spec.width)))
+        self.scratch = 0  # bytes per lane
         waiting = sorted({number for phase in self.phases for number in self._inputs(phase)})
         self.spills = {number: self.set_aside(self.ops[number].dtype.itemsize) for number in waiting}
 
@@ -60,11 +71,14 @@ class Loops:
 
     def group(self, group: Typed) -> None:
         """Take a group through at most LIMIT steps."""
-        (self._one_learner if self.shared else self._block_of_learners)(group)
+        if self.shared:
+            self._one_learner(group)
+        else:
+            self._block_of_learners(group)
 
     def is_running(self, lane: Typed) -> Typed:
         code = self.code
-        return code.binary("icmp ne", code.load("i8", code.offset("i8", self.arguments[self.running].pointer, lane)), 0)
+        return code.binary("icmp ne", code.load(I8, code.offset(I8, self.arguments[self.running].pointer, lane)), 0)
 
     def phase(self, phase: Sequence[int], block: Block, rounds: dict[int, SharedRound]) -> None:
         code, ops = self.code, self.ops
@@ -113,10 +127,10 @@ class Loops:
 
         for opener, group in itertools.groupby(sequence, next_loop):
             if opener:
-                with code.count(constant("i32", 0), MOST_ROUNDS) as (number, end):
-                    taken = code.cell("i1", constant("i1", 0))
+                with code.count(constant(I32, 0), MOST_ROUNDS) as (number, end):
+                    taken = code.cell(I1, constant(I1, 0))
                     self._all_lanes(group, learner, rounds | {opener[0]: SharedRound(number, taken)})
-                    code.leave_unless(code.load("i1", taken), end)
+                    code.leave_unless(code.load(I1, taken), end)
                 continue
             for phase in group:
                 with code.count(ZERO, ENVS, self.width) as (env, _):
@@ -130,5 +144,5 @@ class Loops:
 
     def _block(self, base: Typed, first: Typed, stop: Typed, learner: Typed) -> Block:
         code = self.code
-        count = code.intrinsic("umin", code.binary("sub", stop, first), constant("i64", self.width))
+        count = code.intrinsic("umin", code.binary("sub", stop, first), constant(I64, self.width))
         return Block(code, self.arguments, self.width, code.binary("add", base, first), count, learner)

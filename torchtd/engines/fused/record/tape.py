@@ -37,6 +37,7 @@ class Tape:
         self._form: list[Any] = [state.shared, *((s.tensor.dtype, s.tensor.shape, *s[1:]) for s in state.slots)]
         self.constants: dict[int, Tensor] = {}  # whole storages by their addresses, in the order of first use
         self._numbers = {address(slot.tensor): number for number, slot in enumerate(state.slots)}
+        self._slots = len(state.slots)
         self._uses: list[Tensor] = []  # each constant, each time that the step uses it
         self._storages: list[tuple[int, int]] = []  # the number and the length of the storage of each of those
         self._made: dict[int, Tensor] = {}  # held, so that no storage's address is used twice
@@ -98,9 +99,9 @@ class Tape:
             return f"[{', '.join(map(self._text, item))}]"
         if not isinstance(item, Tensor):
             return getattr(item, "__name__", repr(item))
-        name = "const"
-        if self.is_traced(item):
-            name = f"{'t' if address(item) in self._made else 'state'}{self._numbers[address(item)]}"
+        name, number = "const", self._numbers.get(address(item))
+        if number is not None:
+            name = f"state{number}" if number < self._slots else f"t{number}"
         return f"{name}:{str(item.dtype).removeprefix('torch.')}{list(item.shape)}"
 
     def _held(self, item: Any) -> Any:

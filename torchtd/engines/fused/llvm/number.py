@@ -6,19 +6,28 @@ from typing import NamedTuple
 
 import numpy as np
 
-from torchtd.engines.fused.llvm.builder import Builder, Typed, constant
+from torchtd.engines.fused.llvm.builder import Builder
+from torchtd.engines.fused.llvm.types import (
+    F32,
+    F64,
+    I32,
+    I64,
+    Type,
+    Typed,
+    constant,
+)
 
 
 class Format(NamedTuple):
-    whole: str  # the integer type of the same size
+    whole: Type  # the integer type of the same size
     digits: int  # bits after the point
     bias: int
 
 
-FORMATS = {"float": Format("i32", 23, 127), "double": Format("i64", 52, 1023)}
+FORMATS = {F32: Format(I32, 23, 127), F64: Format(I64, 52, 1023)}
 
 
-def _operator(real: str, whole: str) -> Callable[["Number", "Number | float"], "Number"]:
+def _operator(real: str, whole: Type) -> Callable[["Number", "Number | float"], "Number"]:
     return lambda self, other: self.binary(real if self.value.element in FORMATS else whole, other)
 
 
@@ -44,7 +53,7 @@ class Number:
         element = self.value.element
         if element not in FORMATS:
             return Number(self.code, constant(element, int(other), self.value.width))
-        rounded = float(np.float32(other)) if element == "float" else other
+        rounded = float(np.float32(other)) if element == F32 else other
         return Number(self.code, constant(element, f"0x{struct.pack('>d', rounded).hex()}", self.value.width))
 
     def binary(self, instruction: str, other: "Number | float") -> "Number":
@@ -53,7 +62,7 @@ class Number:
     def apply(self, intrinsic: str, *others: "Number") -> "Number":
         return Number(self.code, self.code.intrinsic(intrinsic, self.value, *(other.value for other in others)))
 
-    def convert(self, instruction: str, element: str) -> "Number":
+    def convert(self, instruction: str, element: Type) -> "Number":
         return Number(self.code, self.code.convert(instruction, self.value, element))
 
     def __neg__(self) -> "Number":
