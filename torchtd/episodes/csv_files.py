@@ -39,7 +39,7 @@ def read_log(path: str | os.PathLike[str], coordinates: list[str], decimal: str 
         raise SettingError(f"Episodes.read_csv takes the path of a file, got {type(path).__name__}")
     if decimal not in (None, ".", ","):
         raise SettingError(f"decimal must be '.' or ',', got {decimal!r}")
-    file = Path(path).expanduser()
+    file = Path(os.path.expanduser(path))
     if not file.is_file():
         raise SettingError(f"there is no file '{file}'")
     if file.stat().st_size > MAX_BYTES:

@@ -48,6 +48,6 @@ def write_csv(table: "pandas.DataFrame", path: str | os.PathLike[str]) -> None:
         if kind.kind not in "biuf":
             table.isetitem(place, table.iloc[:, place].astype("category").map(inert, na_action="ignore"))
     try:
-        table.to_csv(Path(path).expanduser(), index=False, quoting=csv.QUOTE_NONNUMERIC)
+        table.to_csv(Path(os.path.expanduser(path)), index=False, quoting=csv.QUOTE_NONNUMERIC)
     except OSError as error:
         raise SettingError(f"cannot write '{path}': {error}") from None

@@ -12,6 +12,7 @@ from torchtd.config.component import FieldPath
 from torchtd.config.grid import Grid
 from torchtd.config.sweep import values_of
 from torchtd.envs.base import Environment
+from torchtd.envs.task import task_of
 from torchtd.errors import SettingError
 from torchtd.features import Features, Table
 from torchtd.results.reading import Learnt, masked, through_acting
@@ -109,7 +110,6 @@ class Variant:
     ) -> np.ndarray:
         """[return or chance of finishing, learner]. `report` is called often on the way."""
         from torchtd.exact.greedy import greedy_returns  # scipy is loaded only here
-        from torchtd.exact.model import task_of
 
         weights = self.weights
 
@@ -125,9 +125,9 @@ class Variant:
         for group in self.grid.groups(sound, ("env",), ("max_episode_steps",), *self._reading()) if len(sound) else ():
             one = self.grid.pick(self.settings, int(sound[group[0]]))
             assert one.env is not None
-            task = task_of(one.env, "greedy_return()")
+            task, gamma = task_of(one.env, "greedy_return()"), one.env.gamma if discounted else 1.0
             by_observation = functools.partial(learnt, one, one.env.available)
-            found[:, sound[group]] = greedy_returns(task, by_observation, sound[group], one.max_episode_steps or 1000)
+            found[:, sound[group]] = greedy_returns(task, by_observation, sound[group], one.max_episode_steps, gamma)
         return found
 
     def require_task(self) -> None:

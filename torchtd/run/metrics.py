@@ -151,7 +151,7 @@ def _exact_values(job: Job) -> Tensor:
     deciding = [path for path in deciding_settings(job.settings.rule) if path[0] in ("env", "policy", "rule")]
     for group in job.grid.groups(learners, *deciding):
         settings = job.grid.pick(job.settings, int(group[0]))
-        mdp = settings.env.model() if settings.env else None
+        mdp = settings.env.compact_model() if settings.env else None
         if settings.env is None or mdp is None:
             raise SettingError("env has no model() to give exact values")
         if mdp.observations is not None:
@@ -159,7 +159,7 @@ def _exact_values(job: Job) -> Tensor:
         from torchtd.exact import evaluate  # scipy is loaded only here
 
         gamma = settings.env.gamma if settings.rule.gamma is None else settings.rule.gamma
-        values = evaluate(mdp, target_of(settings.rule, settings.policy), gamma=gamma).v
+        values = evaluate(settings.env, target_of(settings.rule, settings.policy), gamma=gamma).v
         if not values.isfinite().all():
             raise NeverTerminates("some exact values are not finite")
         if exact is None:

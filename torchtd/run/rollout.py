@@ -12,15 +12,14 @@ from torchtd.config.checks import check_choice, check_count, check_seed
 from torchtd.config.component import require_single
 from torchtd.config.grid import Grid, seed_axis
 from torchtd.engines import ENGINES, make_engine
-from torchtd.envs import Environment, FiniteMDP
+from torchtd.envs import Environment
 from torchtd.envs.base import time_limit, validate_env
 from torchtd.episodes.episodes import Episodes
 from torchtd.errors import NeverTerminates, OutOfRange, SettingError
-from torchtd.exact.model import sees_states, table_by_state
 from torchtd.ops.devices import CPU, free_bytes, plain_tensors, readable
 from torchtd.ops.noise import Noise
 from torchtd.ops.state import State
-from torchtd.policies import Fixed, Policy, Uniform, as_policy, check_fixed, within_available
+from torchtd.policies import Fixed, Policy, Uniform, as_policy, check_fixed, sees_states, within_available
 from torchtd.step.budget import STUCK_AFTER, Clock
 from torchtd.step.experience import Simulation
 from torchtd.step.job import bind
@@ -131,13 +130,12 @@ class _Rollout:
 
 
 def _can_get_stuck(env: Environment, policy: Policy | None) -> bool:
-    mdp: FiniteMDP | None = env.model()
-    if mdp is None or (policy and type(policy).table is Policy.table):
+    task = env.compact_model()
+    if task is None or (policy and type(policy).table is Policy.table):
         return False
     from torchtd.exact import graphs, model
 
-    chain = model.Model.of(mdp)
-    chain = chain.under(table_by_state(policy, mdp)) if policy else chain
+    chain = model.Model.of(task).following(policy, task)
     return bool(graphs.can_reach(chain.moves, graphs.closed_loops(chain) >= 0)[chain.start > 0].any())
 
 

@@ -30,8 +30,6 @@ C = TypeVar("C", bound=Component)
 Allowed = Callable[[Tensor], Tensor]  # from observations to the actions that a max may range over, [env, action]
 
 MAX_BINS = 1_000_000
-# The settings that exact values and errors depend on
-DECIDING = ("env",), ("policy",), ("features",), ("max_episode_steps",), ("rule", "gamma"), ("rule", "target")
 
 
 @dataclasses.dataclass(frozen=True)
