@@ -124,3 +124,24 @@ def test_visit_decay_follows_its_formula():
         goal = step.reward + GAMMA * values[step.next_state].max() * (not step.terminated)
         values[step[:2]] += (0.1 + 0.7 / visits[step[:2]] ** 0.7) * (goal - values[step[:2]])
     assert_allclose(result.values[0], values, atol=1e-12)
+
+
+@pytest.mark.parametrize("features", ["table", "dense"])
+@pytest.mark.parametrize("lam", [0, 0.5])
+@pytest.mark.parametrize(
+    "mistake",
+    [
+        lambda t, values, trace: values.add(t.obs, t.action, by=values.read_all(t.obs)),
+        lambda t, values, trace: values.add(t.obs, t.action, by=1.0, where=t.done[:, None]),
+        lambda t, values, trace: values.read(t.obs, t.action[:, None]),
+        lambda t, values, trace: trace.learn(t.obs, t.action, 1.0, by=t.reward[:, None], decay=t.discount),
+    ],
+    ids=["by", "where", "action", "trace"],
+)
+def test_a_wrongly_shaped_argument_is_named(mistake, lam, features):
+    class Mistaken(td.Sarsa):
+        def update(self, t, values, trace):
+            mistake(t, values, trace)
+
+    with pytest.raises(td.SettingError, match=r"one number per environment.*got shape \['env', [13]\]"):
+        td.train(cases.ENV, Mistaken(lam=lam), features=cases.features_of(features), seeds=3, steps=1, engine="tensor")

@@ -1,9 +1,10 @@
-"""Plain scalar textbook versions of the rules. They share no code with torchtd."""
+"""Plain scalar versions of what torchtd computes. They share no code with it."""
 
-from collections import defaultdict
 from typing import NamedTuple
 
 import numpy as np
+
+from tests.support import textbook
 
 
 class Step(NamedTuple):
@@ -17,65 +18,20 @@ class Step(NamedTuple):
     prob: float = 1.0
 
 
-def entry(table, state, action):
-    return (state,) if table.ndim == 1 else (state, action)
-
-
-def bootstrap(kind, table, step, allowed=None):
-    if step.terminated:
-        return 0.0
-    if kind == "q":
-        return best(table, step.next_state, allowed)
-    return table[entry(table, step.next_state, step.next_action)]
-
-
-def best(table, state, allowed):
-    return max(table[state, action] for action in (allowed or {}).get(state) or range(table.shape[1]))
+def in_table(table, steps, rule, update="step", allowed=None):
+    """What one environment's steps make of a table. `update="batch"` gives the summed increments instead."""
+    learner = textbook.Learner(np.eye(len(table)), table.shape[1] if table.ndim == 2 else 0, table, allowed)
+    found = textbook.learn(learner, lambda env: rule, [[step] for step in steps], update)
+    return found["w"] if update == "batch" else learner.w
 
 
 def lambda_rule(kind, table, steps, alpha, gamma, lam, replacing=False, update="step", allowed=None):
-    """TD(λ) ("td"), Sarsa(λ) ("sarsa") or Watkins's Q(λ) ("q"), with dense traces. `alpha` may depend on the time."""
-    table, z, pending = table.copy(), np.zeros_like(table), np.zeros_like(table)
-    for time, step in enumerate(steps):
-        here = entry(table, step.state, step.action)
-        if kind == "q" and table[here] < best(table, step.state, allowed):
-            z[:] = 0
-        error = step.reward + gamma * bootstrap(kind, table, step, allowed) - table[here]
-        z[here] = 1 if replacing else z[here] + 1
-        target = table if update == "step" else pending
-        target += (alpha(time) if callable(alpha) else alpha) * error * z
-        z *= gamma * lam
-        if step.terminated or step.truncated:
-            z[:] = 0
-            if update == "episode":
-                table += pending
-                pending[:] = 0
-    return pending if update == "batch" else table
-
-
-def returns_of(table, episode, gamma, first_visit):
-    """(entry, return) for each visit that counts, from the last to the first."""
-    value, entries = bootstrap("sarsa", table, episode[-1]), [entry(table, s.state, s.action) for s in episode]
-    visits = []
-    for time in reversed(range(len(episode))):
-        value = episode[time].reward + gamma * value
-        if not first_visit or entries.index(entries[time]) == time:
-            visits.append((entries[time], value))
-    return visits
+    rule = textbook.traced(kind, alpha, gamma, lam, "replacing" if replacing else "accumulating")
+    return in_table(table, steps, rule, update, allowed)
 
 
 def monte_carlo(table, steps, alpha, gamma, first_visit=False, update="step"):
-    """Sutton & Barto's loop. `alpha=None` keeps every return and averages them."""
-    table, episode, returns = table.copy(), [], defaultdict(list)
-    for step in steps:
-        episode.append(step)
-        if step.terminated or step.truncated:
-            seen = table if update == "step" else table.copy()
-            for here, value in returns_of(table, episode, gamma, first_visit):
-                returns[here].append(value)
-                table[here] = np.mean(returns[here]) if alpha is None else table[here] + alpha * (value - seen[here])
-            episode = []
-    return table
+    return in_table(table, steps, textbook.monte_carlo(alpha, gamma, "first" if first_visit else "every"), update)
 
 
 def splitmix64(state):

@@ -30,11 +30,15 @@ class Learner:
         self.behaviour, self.shared_table, self.update = behaviour, False, "step"
         self.second, self.v, self.average = self.w.copy(), np.zeros_like(self.w), np.zeros(())
 
+    def entry(self, step):
+        return step.state, step.action if self.actions else None
+
     def x(self, state, action=None):
         return np.outer(self.rows[state], np.eye(self.actions)[action]) if self.actions else self.rows[state]
 
     def value(self, state, action=None, of="w"):
-        return float((getattr(self, of) * self.x(state, action)).sum())
+        values = self.rows[state] @ getattr(self, of)
+        return float(values[action] if self.actions else values)
 
     def q(self, state, of="w"):
         choices = self.allowed.get(state) or range(self.actions)
@@ -87,6 +91,7 @@ def fixed(table):
 def traced(kind, alpha, gamma, lam=0.0, trace="accumulating", target=None, beta=0.0):
     """δ = r - R + γ·bootstrap - value;  z = γλc·z + x;  w += αδz;  R += βδ. `kind` picks the bootstrap and c."""
     z, shared, old = 0.0, 0.0, None
+    times = itertools.count()  # for an alpha that is a function of the time
 
     def rule(learner, step):
         nonlocal z, shared, old
@@ -102,17 +107,18 @@ def traced(kind, alpha, gamma, lam=0.0, trace="accumulating", target=None, beta=
             c = {"expected": rho, "tree": pi, "retrace": min(1, rho)}[kind]
         ahead = 0 if step.terminated else ahead
         delta = step.reward - learner.average + gamma * ahead - value
+        size = alpha(next(times)) if callable(alpha) else alpha
         z, shared = (gamma * lam * c * each + 0 * x for each in (z, shared))
         drift = 0
         if trace == "true-online":
-            mark = (1 - alpha * (z * x).sum()) * x
+            mark = (1 - size * (z * x).sum()) * x
             z, shared = z + mark, shared + step.share * mark
             drift, old = 0 if learner.shared_table else value - (old or 0), ahead
         else:
             if trace == "clearing" and learner.actions:
                 shared[learner.rows[step.state] != 0] = 0
             shared = shared + step.share * x if trace == "accumulating" else np.where(x != 0, step.share, shared)
-        yield Change(alpha * (delta + drift) * shared - alpha * drift * x)
+        yield Change(size * (delta + drift) * shared - size * drift * x)
         yield Change(beta * delta, "average")
         if ended(step):
             z, shared, old = 0.0, 0.0, None
@@ -211,8 +217,8 @@ def online_lambda_return(learner, steps, alpha, gamma, lam):
 
 
 def monte_carlo(alpha, gamma, visits="every"):
-    """Sutton & Barto, sections 5.1 and 9.3, from the last step to the first."""
-    episode = []
+    """Sutton & Barto, sections 5.1 and 9.3, from the last step to the first. `alpha=None` averages the returns."""
+    episode, seen = [], Counter()
 
     def rule(learner, step):
         episode.append(step)
@@ -220,9 +226,10 @@ def monte_carlo(alpha, gamma, visits="every"):
         while episode and ended(step):
             each = episode.pop()
             goal = each.reward + gamma * goal
-            same = (e for e in episode if e.state == each.state and (not learner.actions or e.action == each.action))
+            same = (earlier for earlier in episode if learner.entry(earlier) == learner.entry(each))
             if visits == "every" or not any(same):
-                yield toward(learner, each, goal, alpha)
+                seen[entry := learner.entry(each)] += 1
+                yield toward(learner, each, goal, 1 / seen[entry] if alpha is None else alpha)
 
     return rule
 
@@ -278,7 +285,7 @@ def learn(learner, make_rule, streams, update="step", table=False):
     rules, pending = [make_rule(env) for env in range(envs)], [defaultdict(float) for _ in range(envs)]
     learner.shared_table, learner.update = table and envs > 1, update
     for steps in streams:
-        entries = [(step.state, step.action if learner.actions else None) for step in steps]
+        entries = [learner.entry(step) for step in steps]
         visitors = Counter(entries)
         shares = [1 / visitors[entry] if table else 1 for entry in entries]
         changing = [rule(learner, visit) for rule, visit in zip(rules, map(with_share, steps, shares), strict=True)]

@@ -92,7 +92,7 @@ class SharedTableTrace(SparseTrace):
         # The new visit lands as a one-step rule's does, so that λ = 0 has the same bits in a sweep as alone.
         table = self._weights
         self._clear_replaced(obs, action)
-        table.add(obs, action, by=by * weight)
+        table.add(obs, action, by=(table.column(by) * table.column(weight))[:, 0])
         self.update(by, decay)
         self._mark_by(table.index(obs, action), weight * decay, table.share(obs, action))
 

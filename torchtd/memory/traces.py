@@ -59,7 +59,7 @@ class OneStepTrace(Trace):
     def update(self, by: Tensor, decay: Tensor | float) -> None:
         while self._marks:
             obs, action, z = self._marks.pop(0)
-            self._weights.add(obs, action, by=by * z)
+            self._weights.add(obs, action, by=(self._weights.column(by) * self._weights.column(z))[:, 0])
 
     def scale(self, factor: Tensor) -> None:
         pass

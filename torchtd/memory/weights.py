@@ -42,7 +42,7 @@ class Weights:
         self.size = math.prod(self.shape)
         self.flat = self.increments = state.zeros(self.size, dtype=state.dtype, per_learner=True)
         if self.size > MAX_WEIGHTS:
-            raise SettingError(f"env needs {self.size:,} weights a learner; the limit is {MAX_WEIGHTS:,}")
+            raise SettingError(f"env needs {self.size:,} weights per learner; the limit is {MAX_WEIGHTS:,}")
         first = torch.as_tensor(init, dtype=state.dtype).to(state.device)
         if first.any():
             self.flat.copy_(first if first.dim() == 2 else first.expand(state.lanes)[:: state.envs, None])
@@ -91,7 +91,7 @@ class Weights:
     def only(self, lanes: Tensor | None) -> Iterator[None]:
         """Within the block, the other environments neither visit nor change anything."""
         state, outer = self.state, self.state.active
-        state.active = outer if lanes is None else state.masked(lanes)
+        state.active = outer if lanes is None else state.masked(self._per_env(lanes))
         yield
         state.active = outer
 
@@ -103,11 +103,19 @@ class Weights:
         raise NotImplementedError
 
     def column(self, number: Tensor | float) -> Tensor:
-        """One number an environment, as [env, 1] in the weights' dtype."""
+        """One number per environment, as [env, 1] in the weights' dtype."""
         state = self.state
         if not isinstance(number, Tensor):
             return torch.full((state.lanes, 1), number, dtype=state.dtype, device=state.device)
-        return number.to(state.dtype).expand(state.lanes)[:, None]
+        return self._per_env(number).to(state.dtype).expand(state.lanes)[:, None]
+
+    def _per_env(self, tensor: Tensor) -> Tensor:
+        if tensor.shape not in ((), (1,), (self.state.lanes,)):
+            shape = ["env", *tensor.shape[1:]] if len(tensor) == self.state.lanes else list(tensor.shape)
+            raise SettingError(
+                f"by, decay, where and action each take one number per environment, of shape [env]; got shape {shape}"
+            )
+        return tensor
 
     def _add(self, obs: Tensor, action: Tensor | None, amount: Tensor) -> None:
         raise NotImplementedError
@@ -118,7 +126,7 @@ class Weights:
     def _checked(self, action: Tensor | None) -> Tensor:
         if action is None:
             raise SettingError("these are action values: pass the action too, or use read_all")
-        return in_range(action, self.actions, "an action")[:, None]
+        return in_range(self._per_env(action), self.actions, "an action")[:, None]
 
 
 class Totals:

@@ -4,6 +4,7 @@ from typing import Any, ClassVar, NamedTuple
 import torch
 from torch import Tensor
 
+from torchtd.features import Features
 from torchtd.memory.memory import Memory
 from torchtd.memory.weights import Weights
 from torchtd.policies import draw, greedy
@@ -32,6 +33,9 @@ class DoubleQ(Rule):
 
     def acting(self, values: Weights, first: Weights, second: Weights) -> _Mean:
         return _Mean(first, second)
+
+    def acts_on_values(self, features: Features) -> bool:
+        return features.linear and type(self).acting is DoubleQ.acting
 
     def update(self, t: Transition, values: Weights, first: Weights, second: Weights) -> None:
         heads = t.noise.bits(1, "coin") == 0

@@ -1,5 +1,5 @@
 import dataclasses
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -21,6 +21,8 @@ class LambdaReturn(Rule):
     At an episode's end it moves each value, first to last, towards its λ-return under the weights of that moment.
     So λ = 0 ends each episode where TD(0) does.
     """
+
+    waits_for_end: ClassVar[bool] = True
 
     lam: Setting = lam_field()
 
