@@ -1,4 +1,5 @@
 import os
+import signal
 
 import matplotlib
 import pytest
@@ -13,3 +14,11 @@ if "PYTEST_XDIST_WORKER" in os.environ:  # torch's threads spin while they wait,
 @pytest.fixture(params=["fused", "tensor"])
 def engine(request):
     return request.param
+
+
+@pytest.fixture(autouse=True)
+def ctrl_c_interrupts():
+    """A shell starts a background job with SIGINT ignored, and some tests send it to themselves."""
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, previous)
