@@ -59,7 +59,7 @@ class Grid:
 
     def places(self, axis: int, learners: Any) -> Any:
         """Where each of the numbered learners lies along an axis."""
-        return self._in_whole(learners) // math.prod(self._lengths[axis:][1:]) % self._lengths[axis]
+        return self._in_whole(learners) // math.prod(self._lengths[axis % len(self.axes) + 1 :]) % self._lengths[axis]
 
     def seeds(self, learners: np.ndarray) -> np.ndarray:
         places, axis = self.places(-1, learners), self.axes[-1]

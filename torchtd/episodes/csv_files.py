@@ -157,7 +157,7 @@ def _from_text(column: pd.Series, mark: str, certain: bool) -> pd.Series:
     if not certain:  # one number such as 0,5 settles it, unless the column has both marks
         grouped = doubtful & text.str.fullmatch(r"[+-]?[1-9]\d{0,2}[.,]\d{3}")
         doubtful = grouped & (grouped.equals(doubtful) or text.str.contains(mark, regex=False).any())
-    fix = "save numbers without one" + ("" if certain else f", or set decimal to {other!r}")
+    fix = "save numbers without one" if certain else f"save numbers without one, or set decimal to {other!r}"
     wrong = np.append(doubtful, False)[codes]
     refuse(column, wrong, lambda row: f"{column.name} '{column.iloc[row]}' may have a thousands separator: {fix}")
     numbers = pd.to_numeric(text.str.replace(",", "."), errors="coerce").to_numpy(np.float64)

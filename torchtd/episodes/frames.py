@@ -54,7 +54,8 @@ def known_columns(headings: Sequence[Any], coordinates: list[str]) -> dict[int, 
             hint = "; for continuous states, list their columns as `state`" if name == "state" else ""
             raise SettingError(f"the episodes have no {name!r} column; their columns are {list(headings)}{hint}")
     known = ["episode", "reward", *state, *(f"next_{name}" for name in state), *OPTIONAL, *AT_ENDS]
-    known += [] if {"terminated", "truncated"}.intersection(names) else DONE
+    if "terminated" not in names and "truncated" not in names:
+        known += DONE
     for name in known:
         if names.count(name) > 1:
             raise SettingError(f"the episodes have more than one {name!r} column")

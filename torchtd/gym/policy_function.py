@@ -30,7 +30,7 @@ def policy(source: Any, *, rng: Any = 0, **coordinates: Any) -> Callable[[Any], 
 
     def act(obs: Any) -> Any:
         obs = np.asarray(obs)
-        single = obs.ndim <= (obs.dtype.kind == "f")  # a real observation is a vector
+        single = obs.ndim == 0 or (obs.ndim == 1 and obs.dtype.kind == "f")  # a real observation is a vector
         totals = chances(obs[None] if single else obs).cumsum(1)
         actions = (totals <= generator.random((len(totals), 1)) * totals[:, -1:]).sum(1)
         actions = actions if labels is None else labels[actions]

@@ -21,7 +21,7 @@ MAX_ENVS = 2**24  # float32 counts the hits on one entry exactly up to here
 
 def budget_of(steps: Any, episodes: Any) -> tuple[str, int]:
     if (steps is None) == (episodes is None):
-        raise SettingError("give a budget: either steps or episodes" + (", not both" if steps is not None else ""))
+        raise SettingError(f"give a budget: either steps or episodes{'' if steps is None else ', not both'}")
     unit = "step" if episodes is None else "episode"
     return unit, check_count(f"{unit}s", episodes if steps is None else steps, MAX_STEPS)
 

@@ -3,7 +3,8 @@
 import contextlib
 import dataclasses
 import math
-from collections.abc import Callable, Sequence
+import sys
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +18,6 @@ from torchtd.run.extend import Earlier
 from torchtd.run.gather import Gathered
 from torchtd.run.outcome import Outcome, Part, Snapshot
 from torchtd.run.plan import Plan
-from torchtd.run.progress import progress_bar
 from torchtd.run.shard import Shard
 
 # Steps that a learner drops are worth a warning beyond both of these.
@@ -56,7 +56,7 @@ class _Execution:
         def used() -> int:
             return self._learners_done * each + sum(shard.used() for shard in self._live.values())
 
-        with progress_bar(plan.grid.size * each, options.unit, oversight.progress, used) as self._move_bar:
+        with _progress_bar(plan.grid.size * each, options.unit, oversight.progress, used) as self._move_bar:
             if oversight.client is not None:
                 self._run_on(oversight.client)
             elif oversight.callback and not self._learners_done:
@@ -156,6 +156,24 @@ class _Execution:
                 self._unsaved.pop()
             for part, shard in self._live.items():
                 self._checkpoints.write(part, shard.snapshot().to_arrays(), finished=False)
+
+
+@contextlib.contextmanager
+def _progress_bar(total: int, unit: str, wanted: bool | None, used: Callable[[], int]) -> Iterator[Callable[[], None]]:
+    """Yield the function that moves the bar to `used()`. By default there is a bar on a terminal only."""
+    if not (wanted or (wanted is None and sys.stderr is not None and sys.stderr.isatty())):
+        yield lambda: None
+        return
+    from tqdm.auto import tqdm
+
+    delay = 0 if wanted else 0.5
+    with tqdm(total=total, initial=used(), unit=f" {unit}s", unit_scale=True, delay=delay, leave=bool(wanted)) as bar:
+
+        def report() -> None:
+            bar.update(used() - bar.n)
+
+        yield report
+        report()
 
 
 def _warn_of_dropped_steps(result: Result, dropped: np.ndarray) -> None:

@@ -55,13 +55,13 @@ def fit(
     options = Options("episode", budget, 1, update, record, bins, True, engine, device, dtype, start)
     settings = Components(None, rule, None, Table() if features is None else features, init)
     grid = Grid.over(settings, Axis("dataset", episodes.datasets) if episodes.datasets else Axis("seed", range(1)))
-    source, dtype = Logged(episodes, dtype or torch.float32), dtype or torch.float32
+    source = Logged(episodes, dtype or torch.float32)
     plan = Plan(settings, grid, options, oversight, saved=False, source=source)
     with contextlib.nullcontext() if out is None else claimed(out) as folder:
         result = execute(plan)
-        for variant, job in zip(result.variants, plan.jobs, strict=True):
-            if job.update == "batch":  # it was worked out in float64 on the CPU
-                variant.arrays["weights"] = variant.weights.to(dtype).to(check_device(device))
+        if update == "batch":  # it was worked out in float64 on the CPU
+            for variant in result.variants:
+                variant.arrays["weights"] = variant.weights.to(dtype or torch.float32).to(check_device(device))
         result.options = None  # they would not repeat it
         result.visits, result.states = source.visits(result.n_actions > 0), episodes.states
         result.actions = episodes.actions if result.n_actions else None

@@ -72,9 +72,7 @@ def _watching(rule: Rule) -> Rule:
         def finish(self, values: Weights, **memory: Any) -> None:
             pass
 
-    watching = object.__new__(Watching)
-    vars(watching).update(vars(rule))
-    return watching
+    return changed(object.__new__(Watching), vars(rule))
 
 
 @plain_tensors

@@ -176,7 +176,8 @@ class Plan:
         keeps_weights = self.options.keep_values
         weights = sum(job.grid.size * footprint.weights for job, footprint in pairs) if keeps_weights else 0
         kept = sum(job.grid.size * footprint.kept for job, footprint in pairs)
-        home = self._device if weights <= USABLE * free_bytes(self._device) else CPU
+        fits = weights <= USABLE * free_bytes(self._device)
+        home = self._device if fits and self.options.update != "batch" else CPU
         room = self._require(kept + weights if home == CPU else kept, CPU)
         if self._device != CPU:
             room = free_bytes(self._device) - (0 if home == CPU else weights)

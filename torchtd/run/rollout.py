@@ -46,8 +46,8 @@ def rollout(
     check_choice("engine", engine, ENGINES)
     policy = within_available(as_policy(policy), env)
     check_fixed(policy, env.n_actions, "td.rollout")
-    for part in filter(None, (env, policy)):
-        require_single(part, "td.rollout")
+    require_single(env, "td.rollout")
+    require_single(policy, "td.rollout")
     count, seed = check_count("episodes", episodes, MAX_EPISODES), check_seed("seed", seed)
     limit = time_limit(env, max_episode_steps)
     mdp = env.model() if isinstance(policy, Fixed) and len(policy.probabilities) != env.n_observations else None
@@ -69,7 +69,8 @@ def rollout(
             raise NeverTerminates("the policy never terminates on some episodes: set max_episode_steps")
         runner.run(batch, lambda: None)
         parts.append(batch.collect())
-        if (room := room - sum(column.nbytes for column in parts[-1])) < 0:
+        room -= sum(column.nbytes for column in parts[-1])
+        if room < 0:
             raise SettingError(
                 f"episodes={count:,} will not fit in {readable(free_bytes(CPU))} of memory: "
                 "use fewer, or max_episode_steps"
@@ -146,12 +147,10 @@ def _in_order(
     order, lengths = np.argsort(episode, kind="stable"), np.bincount(episode)
     obs, action, reward, next_obs, next_action, terminated = (column[order] for column in columns)
     prob = None
-    if isinstance(policy, Fixed | Uniform):
-        prob = (
-            policy.probabilities.numpy()[obs, action]
-            if isinstance(policy, Fixed)
-            else np.full(len(obs), 1 / env.n_actions)
-        )
+    if isinstance(policy, Fixed):
+        prob = policy.probabilities.numpy()[obs, action]
+    elif isinstance(policy, Uniform):
+        prob = np.full(len(obs), 1 / env.n_actions)
     tabular = env.n_observations is not None and obs.ndim == 1 and obs.dtype.kind in "iu"
     if tabular:
         obs, next_obs = (column.astype(np.int64) if seen is None else seen[column] for column in (obs, next_obs))
