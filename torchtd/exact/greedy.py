@@ -12,10 +12,11 @@ from torchtd.exact.chains import chain_values
 from torchtd.exact.graphs import can_reach, layers_without_loops
 from torchtd.exact.linear import eliminate
 from torchtd.exact.model import Model, distances
-from torchtd.exact.visits import Step, by_projecting, by_stepping
+from torchtd.exact.visits import Step, by_projecting, by_stepping, for_ever
 
 CUT, LATEST_CUT = 1_000, 100_000  # steps, for an episode that can no longer finish
 LATE = 1e-15  # the chance of finishing after the cut, above which those episodes are followed to their end
+FAINT = 1e-4  # of the largest reward; a smaller discounted return is solved for, to keep its digits
 STATES_AT_ONCE = 2**20
 FEW_STATES, FEW_LEARNERS = 20_000, 8
 STEPPED_TOGETHER, SOLVED_TOGETHER = 2_000, 600  # the most moves in the chains of such learners
@@ -85,19 +86,34 @@ class _Chains:
             visits[together], left[together] = by_stepping(step, start[together], steps)
         return visits, left
 
-    def expected(self, reward: np.ndarray, live: np.ndarray, wanted: np.ndarray, gamma: float = 1.0) -> np.ndarray:
-        """For the `wanted` learners, the discounted sum of `reward` over all the time spent in `live` nodes."""
-        chain, values = self.chain, np.zeros(len(reward))
+    def ahead(self, mass: np.ndarray, live: np.ndarray, wanted: np.ndarray, gamma: float = 1.0) -> np.ndarray:
+        """[reward or ending, learner]: all that the `wanted` learners collect in `live` nodes, from `mass` on."""
+        chain, moves = self.chain, self._discounted(gamma)
+        gains = np.column_stack([chain.reward, chain.ending]) * live[:, None]
+        collected = np.zeros_like(gains)
         alone, together = self._split(wanted, SOLVED_TOGETHER)
-        for nodes in alone:
-            paid, has_hub = (reward * live)[nodes], bool(self.at_hub[nodes][-1])
-            own = Model(chain.moves[nodes, nodes], chain.ending[nodes], paid, chain.start[nodes], 1, has_hub)
-            values[nodes] = chain_values(own, gamma)
-        if len(together := together[live[together]]):
-            leaving = np.where(self.at_hub[together], 0, 1 - gamma) + gamma * chain.leaving(together)
-            moves = self._discounted(gamma)[together][:, together]
-            values[together] = eliminate(moves, leaving, reward[together, None], self.state[together])[:, 0]
-        return self.totals(chain.start * np.where(chain.start > 0, values, 0))
+        for block in alone:
+            nodes = block.start + np.flatnonzero(live[block])
+            visits = for_ever(self._stepper(moves[nodes][:, nodes], nodes), mass[nodes])
+            if visits is not None:
+                collected[nodes] = visits[:, None] * gains[nodes]
+            faint = gamma < 1 and abs(collected[nodes, 0].sum()) < FAINT * np.abs(gains[nodes, 0]).max()
+            if visits is None or faint:
+                collected[block] = _weighted(mass[block], self._values(block, gains[block], gamma))
+        if len(nodes := together[live[together]]):
+            leaving = np.where(self.at_hub[nodes], 0, 1 - gamma) + gamma * chain.leaving(nodes)
+            values = eliminate(moves[nodes][:, nodes], leaving, gains[nodes], self.state[nodes])
+            collected[nodes] = _weighted(mass[nodes], values)
+        return np.stack([self.totals(column) for column in collected.T])
+
+    def _values(self, block: slice, gains: np.ndarray, gamma: float) -> np.ndarray:
+        """Of one learner's nodes, under each column of `gains`."""
+        chain, has_hub = self.chain, bool(self.at_hub[block][-1])
+        own = [
+            Model(chain.moves[block, block], chain.ending[block], gain, chain.start[block], 1, has_hub)
+            for gain in gains.T
+        ]
+        return np.column_stack([chain_values(one, gamma) for one in own])
 
     def _discounted(self, gamma: float) -> sparse.csr_array:
         if gamma == 1:
@@ -127,6 +143,10 @@ class _Chains:
         return step
 
 
+def _weighted(mass: np.ndarray, values: np.ndarray) -> np.ndarray:
+    return mass[:, None] * np.where(mass[:, None] > 0, values, 0)  # a value may be infinite
+
+
 def _best(values: np.ndarray) -> np.ndarray:
     """As `policies.greedy`, with the actions on axis 1: a maximum is slow over a short, contiguous axis."""
     return ~(values < values.max(1, keepdims=True))
@@ -152,7 +172,9 @@ def _forward(model: Model, learnt: Values, learners: np.ndarray, horizon: int | 
     if horizon is None:
         returns, finished = _unlimited(chains, model)
         if gamma < 1:
-            returns = chains.expected(reward, np.ones(len(reward), bool), np.ones(len(learners), bool), gamma)
+            returns = chains.ahead(chains.chain.start, np.ones(len(reward), bool), np.ones(len(learners), bool), gamma)[
+                0
+            ]
     else:
         visits = chains.visits(horizon)[0]
         finished = chains.totals(visits * chains.chain.ending)
@@ -171,12 +193,11 @@ def _unlimited(chains: _Chains, model: Model) -> tuple[np.ndarray, np.ndarray]:
     live = np.isfinite(to_end)
     late, trapped = chains.totals(left * live) > LATE, chains.totals(~live) > 0
     if trapped.any() and 2 * (to_end[chain.start > 0].min() + 1) > CUT and (cut := _cut(model)) > CUT:
-        visits = chains.visits(cut)[0]
-        returns = np.where(trapped, chains.totals(visits * chain.reward), returns)
+        returns += chains.totals((chains.visits(cut)[0] - visits) * chain.reward * ~live)
     if late.any():
-        whole = chains.expected(chain.reward, live, late) + chains.totals(visits * chain.reward * ~live)
-        returns = np.where(late, whole, returns)
-        finished = np.where(late, np.where(trapped, chains.expected(chain.ending, live, late & trapped), 1), finished)
+        later_returns, later_finished = chains.ahead(left, live, late)
+        returns += later_returns
+        finished = np.where(late & ~trapped, 1, finished + later_finished)
     return returns, finished
 
 

@@ -1,6 +1,7 @@
 """Solves the Bellman equation of a chain, v = r + moves @ v."""
 
 import contextlib
+import functools
 import math
 from collections.abc import Callable
 
@@ -45,13 +46,24 @@ def bellman_solver(moves: sparse.csr_array) -> Solver:
 def accurate_solver(moves: sparse.csr_array, leaving: np.ndarray) -> Solver:
     """Each value's error is small beside what that state itself can collect. `leaving` is what a row lacks to 1."""
     rough = bellman_solver(moves)
-    is_long = leaving.min() < 1 / LONG and not _ends_soon(rough, len(leaving))
+
+    @functools.cache
+    def solved_steps() -> np.ndarray:
+        return rough(np.ones(len(leaving)))
+
+    def ends_soon(reward: np.ndarray, values: np.ndarray) -> bool:
+        if leaving.min() * LONG > 1:
+            return True
+        counts_steps = reward[0] != 0 and np.allclose(reward, reward[0], atol=0)
+        steps = values / reward[0] if counts_steps else solved_steps()
+        return bool(steps.min() > 0 and steps.max() < LONG)
 
     def solve(reward: np.ndarray) -> np.ndarray:
-        values = None if is_long else _refined(rough, moves, reward)
-        if values is None:
-            values = eliminate(moves, leaving, reward[:, None], np.arange(len(reward)), MOST_WORK)[:, 0]
-        return values
+        with contextlib.suppress(RuntimeError):  # rounding made the system singular
+            values = _refined(rough, moves, reward)
+            if values is not None and ends_soon(reward, values):
+                return values
+        return eliminate(moves, leaving, reward[:, None], np.arange(len(reward)), MOST_WORK)[:, 0]
 
     return solve
 
@@ -102,13 +114,7 @@ def _has_cheaper_neighbour(moves: sparse.csr_array, lots: np.ndarray) -> np.ndar
     return dearer
 
 
-def _ends_soon(solve: Solver, states: int) -> bool:
-    with contextlib.suppress(RuntimeError):  # rounding made the system singular
-        steps = solve(np.ones(states))
-        return bool(steps.min() > 0 and steps.max() < LONG)
-    return False
-
-
+@np.errstate(all="ignore")
 def _refined(solve: Solver, moves: sparse.csr_array, reward: np.ndarray) -> np.ndarray | None:
     """Each round corrects the equations that are still off, on their own scale. None if some never come right."""
     values = solve(reward)

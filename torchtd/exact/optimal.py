@@ -18,21 +18,22 @@ FADED = 1e-9  # a discount under which the end no longer shows in a state's valu
 
 def optimum_of(model: Model, gamma: float) -> tuple[np.ndarray, np.ndarray]:
     """The optimal values, and [state, action] whether the optimal policy takes each action."""
-    values, best = _optimal_values(model, gamma)
+    values, best, action = _optimal_values(model, gamma)
     if gamma == 1:
         hurried = np.isfinite(values)
     elif gamma > 0 and gamma**model.states < FADED and model.ending.any():
         hurried = np.isfinite(model.steps_to_end) & (gamma**model.steps_to_end < FADED)
     else:
         return values, best
-    counts_steps = gamma == 1 and np.ptp(model.reward[: model.own_pairs]) < -TIE * model.reward[0]
+    paid = model.reward[: model.own_pairs][best[: model.own_states].ravel()]
+    counts_steps = gamma == 1 and np.ptp(paid) < -TIE * paid[0]  # then a value is a number of steps already
     if counts_steps or (best[hurried].sum(1) == 1).all():
         return values, best
-    return values, np.where(hurried[:, None], _soonest(model, best, values), best)
+    return values, np.where(hurried[:, None], _soonest(model, values, best, action), best)
 
 
-def _optimal_values(model: Model, gamma: float) -> tuple[np.ndarray, np.ndarray]:
-    """The values, and [state, action] whether each action attains its state's."""
+def _optimal_values(model: Model, gamma: float) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The values, [state, action] whether each action ties for the best, and one optimal action for each state."""
     own = slice(model.own_pairs)
     # Where going on for ever is discounted or always costs, the Bellman equation has just one solution.
     one_solution = gamma < 1 or (model.reward[own][model.ending[own] == 0] < 0).all()
@@ -41,23 +42,24 @@ def _optimal_values(model: Model, gamma: float) -> tuple[np.ndarray, np.ndarray]
         values, settled = sweeper.settle(model.reward, 3 * sweeper.depth * min(model.reward.min(), 0))
         best, action = _best(model, values, gamma)
         if settled:
-            return values, best
+            return values, best, action
         if gamma < 1 or (graphs.closed_loops(model.taking(action)) < 0).all():
-            return _improve(model, gamma, action)[:2]
+            return _improve(model, gamma, action)
     # Start from a policy that terminates, or stays put for free. Improving it then keeps that so, where values exist.
     free = graphs.free_loops(model) if gamma == 1 else np.zeros_like(model.ends)
     surest = graphs.surest_way(model, model.ends | free)[1]
-    return _improve(model, gamma, np.where(free.any(1), free.argmax(1), surest))[:2]
+    return _improve(model, gamma, np.where(free.any(1), free.argmax(1), surest))
 
 
-def _soonest(model: Model, best: np.ndarray, values: np.ndarray) -> np.ndarray:
+def _soonest(model: Model, values: np.ndarray, best: np.ndarray, action: np.ndarray) -> np.ndarray:
     """Those of the `best` actions that end the episode in the fewest expected steps.
 
     Where they cannot be sure to end it, coming to rest on a loop that is worth nothing counts as an end. Where they
     cannot be sure of that either, all stay.
     """
-    sure, action = graphs.surest_way(model, model.ends, best)
-    allowed = best
+    sure, allowed = np.ones(model.states, bool), best
+    if (graphs.closed_loops(model.taking(action)) >= 0).any():
+        sure, action = graphs.surest_way(model, model.ends, best)
     if not sure.all():
         resting = graphs.free_loops(model, best & (values == 0)[:, None]) & ~sure[:, None]
         resting[model.own_states :] = False
@@ -74,7 +76,7 @@ def _soonest(model: Model, best: np.ndarray, values: np.ndarray) -> np.ndarray:
 
 
 def _improve(model: Model, gamma: float, action: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Policy iteration. It gives the values, the best actions, and the last policy."""
+    """Policy iteration from one action for each state. It gives what `_optimal_values` does."""
     states, slack = np.arange(model.states), 1
     tried: set[int] = set()
     while True:

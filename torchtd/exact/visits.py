@@ -1,12 +1,14 @@
-"""The expected visits to each state of a chain within a number of steps."""
+"""The expected visits to each state of a chain within a number of steps, or for ever."""
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 
 import numpy as np
 
 NEGLIGIBLE = 1e-18  # chance of being in a state
 TOLERANCE = 1e-11  # on the sum of the errors in those chances, at any step
 LEAD_IN, STRIDE, BASIS, MOST_STRIDES = 32, 6, 60, 10**5
+LONGEST = 1e6  # strides, beyond which a sum for ever loses too many digits
 
 Step = Callable[[np.ndarray], np.ndarray]  # the chance of being in each state, one step later
 
@@ -24,48 +26,57 @@ def by_stepping(step: Step, mass: np.ndarray, steps: int) -> tuple[np.ndarray, n
     return visits, mass
 
 
+@np.errstate(all="ignore")  # a subspace that is too small may have growing powers
 def by_projecting(step: Step, mass: np.ndarray, steps: int) -> tuple[np.ndarray, np.ndarray]:
     """The same, in fewer steps where episodes last: their chances soon keep to a subspace of few dimensions."""
     strides = max(steps - LEAD_IN, 0) // STRIDE
     visits, mass = by_stepping(step, mass, steps - strides * STRIDE)
-
-    def stride(mass: np.ndarray) -> np.ndarray:
-        for _ in range(STRIDE):
-            mass = step(mass)
-        return mass
-
-    powers = _powers(stride, mass, strides) if mass.any() and BASIS < strides < MOST_STRIDES else None
-    if powers is None:
-        later, last = by_stepping(step, mass, strides * STRIDE)
-    else:
-        total, last = powers
-        later = by_stepping(step, total, STRIDE)[0]
-    return visits + later, last
+    if BASIS < strides < MOST_STRIDES:
+        for basis, stride, first, outside in _subspaces(step, mass):
+            terms, power = first[:, None], stride
+            while terms.shape[1] < strides:
+                terms, power = np.hstack([terms, power @ terms])[:, :strides], power @ power
+            # Each term leaves out its last coefficient times `outside`, and a chain never enlarges what was left out.
+            if np.abs(terms[-1]).sum() * outside <= TOLERANCE:
+                later = by_stepping(step, _chances(basis, terms.sum(1)), STRIDE)[0]
+                return visits + later, _chances(basis, stride @ terms[:, -1])
+    later, mass = by_stepping(step, mass, strides * STRIDE)
+    return visits + later, mass
 
 
-def _powers(stride: Step, mass: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray] | None:
-    """The sum of the first `count` terms of mass, stride(mass), ..., and the next term; None if they are not accurate.
+def for_ever(step: Step, mass: np.ndarray) -> np.ndarray | None:
+    """All the visits, in a chain that is sure to end; None where a projection cannot give them accurately."""
+    visits, mass = by_stepping(step, mass, LEAD_IN)
+    for basis, stride, first, outside in _subspaces(step, mass):
+        with contextlib.suppress(np.linalg.LinAlgError):
+            total = np.linalg.solve(np.eye(len(first)) - stride, first)
+            if abs(total[-1]) * outside <= TOLERANCE and np.abs(total).max() < LONGEST * first[0]:
+                return visits + by_stepping(step, _chances(basis, total), STRIDE)[0]
+    return None if mass.any() else visits
 
-    This is Arnoldi's method. The long products use einsum, whose rounding does not depend on the number of threads.
+
+def _subspaces(step: Step, mass: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray, float]]:
+    """Ever larger subspaces for the chances at every STRIDE-th step, by Arnoldi's method.
+
+    Each comes as a basis; a stride and `mass` in that basis; and how much of its last vector a stride takes outside it.
+    The long products use einsum, whose rounding does not depend on the number of threads.
     """
-    basis, projected = np.empty((BASIS + 1, len(mass))), np.zeros((BASIS + 1, BASIS))
-    scale = np.sqrt(np.square(mass).sum())
-    basis[0] = mass / scale
+    basis, projected = np.empty((BASIS, len(mass))), np.zeros((BASIS + 1, BASIS))
+    rest = mass
+    scale = length = np.sqrt(np.square(mass).sum())
     for size in range(1, BASIS + 1):
-        rest = stride(basis[size - 1])
+        if not length:
+            return
+        rest = basis[size - 1] = rest / length
+        for _ in range(STRIDE):
+            rest = step(rest)
         for _ in range(2):  # the second pass removes the first one's rounding
             parts = np.einsum("vs,s->v", basis[:size], rest)
             rest -= np.einsum("vs,v->s", basis[:size], parts)
             projected[:size, size - 1] += parts
         projected[size, size - 1] = length = np.sqrt(np.square(rest).sum())
-        terms, power = scale * np.eye(size, 1), projected[:size, :size]
-        with np.errstate(all="ignore"):
-            while terms.shape[1] < count:
-                terms, power = np.hstack([terms, power @ terms])[:, :count], power @ power
-            # Each term leaves out its last coefficient times `rest`, and a chain never enlarges what was left out.
-            if np.abs(terms[-1]).sum() * np.abs(rest).sum() <= TOLERANCE:
-                total = np.einsum("vs,v->s", basis[:size], terms.sum(1))
-                last = np.einsum("vs,v->s", basis[:size], projected[:size, :size] @ terms[:, -1])
-                return total.clip(0), last.clip(0)
-        basis[size] = rest / length
-    return None
+        yield basis[:size], projected[:size, :size], scale * np.eye(size)[0], np.abs(rest).sum()
+
+
+def _chances(basis: np.ndarray, coefficients: np.ndarray) -> np.ndarray:
+    return np.einsum("vs,v->s", basis, coefficients).clip(0)
