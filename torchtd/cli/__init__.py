@@ -1,13 +1,12 @@
 """The command line. It imports torch only once a command needs it."""
 
-import contextlib
 import importlib
 import io
 import re
 import signal
 import sys
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from torchtd.cli.parser import Parser
@@ -33,9 +32,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     usage = "torchtd COMMAND [--help | ARGUMENTS]"
     parser = Parser("", "Temporal-difference learning in batches.", usage=usage, epilog=f"commands:\n{listing}")
     parser.add_argument("command", choices=COMMANDS, metavar="COMMAND", help="one of the commands below")
+    on_sigterm = signal.signal(signal.SIGTERM, _terminate)
     try:
         command = parser.parse_args(argv[:1] or ["--help"]).command
-        with warnings.catch_warnings(), _sigterm_interrupts():
+        with warnings.catch_warnings():
             warnings.showwarning = _show_warning
             importlib.import_module(f"{__name__}.commands.{command}").main(argv[1:])
     except BrokenPipeError:  # the reader, such as `head`, has had enough
@@ -46,6 +46,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt as error:
         _say("interrupted", error)
         return 128 + (signal.SIGTERM if isinstance(error, Terminated) else signal.SIGINT)
+    finally:
+        signal.signal(signal.SIGTERM, on_sigterm)
     return 0
 
 
@@ -53,16 +55,8 @@ class Terminated(KeyboardInterrupt):
     """SIGTERM, as a cluster sends at a job's time limit."""
 
 
-@contextlib.contextmanager
-def _sigterm_interrupts() -> Iterator[None]:
-    def interrupt(*_: object) -> None:
-        raise Terminated
-
-    previous = signal.signal(signal.SIGTERM, interrupt)
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGTERM, previous)
+def _terminate(*_: object) -> None:
+    raise Terminated
 
 
 def _one_line(message: object) -> str:

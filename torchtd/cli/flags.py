@@ -92,8 +92,8 @@ def _add_field(parser: Parser, field: Field, flags: list[str], dest: str, group:
         how = {"nargs": "?", "const": "true", "metavar": "true|false"}
     if field.required:
         text += " (required)"
-    elif default := _shown(field.default):
-        text += f" (default: {default})"
+    elif field.default not in (None, ()) and "(default" not in text:
+        text += f" (default: {_shown(field.default)})"
     try:
         parser.add_argument(*flags, group=group, dest=dest, help=text.lstrip("; ").replace("%", "%%"), **how)
         if field.form == "bool":
@@ -112,6 +112,4 @@ def _shown(default: Any) -> str:
     """A default as a flag would give it."""
     if isinstance(default, tuple):
         return ",".join(map(_shown, default))
-    if isinstance(default, bool):
-        return str(default).lower()
-    return "" if default is None else str(default)
+    return str(default).lower() if isinstance(default, bool) else str(default)

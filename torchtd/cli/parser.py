@@ -26,7 +26,8 @@ class Parser(argparse.ArgumentParser):
         )
 
     def add_argument(self, *names: str, group: Any = None, **options: Any) -> argparse.Action:
-        action = (group or super()).add_argument(*names, **options)
+        add = super().add_argument if group is None else group.add_argument
+        action = add(*names, **options)
         self.flags |= dict.fromkeys(action.option_strings, action)
         if not action.option_strings:
             self.positionals.append(action.dest)

@@ -76,7 +76,7 @@ def _unless_deferred(method: Callable[..., Any], instead: Callable[[Any], Any]) 
     def guarded(self: Component, *arguments: Any) -> Any:
         return instead(self) if is_deferred(self) else method(self, *arguments)
 
-    return method if hasattr(method, "deferrable") else guarded
+    return guarded
 
 
 def _check_field(field: dataclasses.Field[Any], value: Any) -> None:
