@@ -11,6 +11,7 @@ import math
 import torch
 from torch import Tensor
 
+from torchtd.ops import nesting
 from torchtd.ops.primitives import hashed
 
 
@@ -47,13 +48,46 @@ def _offset(purpose: str) -> int:
     return int.from_bytes(hashlib.blake2b(purpose.encode(), digest_size=8).digest(), "little", signed=True)
 
 
+class _Unnamed:
+    """Makes up a purpose for each draw that has none, from its place in the order of the calls."""
+
+    def __init__(self) -> None:
+        self._home = home = nesting.present()
+        self._branches, self._loops = home.branches, home.loops  # that came before
+        self._counts: dict[tuple[nesting.Block, str], int] = {}
+
+    def blocks(self) -> list[nesting.Block]:
+        """Those that the code has entered since this was made, from the outside in."""
+        entered, block = [], nesting.present()
+        while block is not self._home and block.outer is not None:
+            entered.append(block)
+            block = block.outer
+        return entered[::-1]
+
+    def purpose(self, kind: str) -> str:
+        key = nesting.present(), kind
+        count = self._counts[key] = self._counts.get(key, 0) + 1
+        path = [self._name(block) for block in self.blocks()]
+        # The first draw has the empty purpose, as has the first in the first loop, whose rounds are streams apart.
+        return "" if count == 1 and path in ([], ["loop 0"]) else f"unnamed {path} {count}"
+
+    def _name(self, block: nesting.Block) -> str:
+        kind, earlier = ("branch", self._branches) if block.number is None else ("loop", self._loops)
+        return f"{kind} {block.place - earlier if block.outer is self._home else block.place}"
+
+
 @dataclasses.dataclass(frozen=True)
 class Noise:
-    """The random numbers of one step, one for each environment. The same purpose gives the same draw."""
+    """The random numbers of one step, one for each environment.
+
+    The same purpose gives the same draw. Each draw without a purpose is independent of every other.
+    """
 
     counter: Tensor
     dtype: torch.dtype = torch.float32
     scope: str = ""
+    _unnamed: _Unnamed = dataclasses.field(default_factory=_Unnamed, repr=False, compare=False)
+    _branched_in: nesting.Block | None = dataclasses.field(default=None, repr=False, compare=False)
 
     @classmethod
     def from_seed(
@@ -76,11 +110,12 @@ class Noise:
 
     def branch(self, number: Tensor) -> "Noise":
         """Noise of its own for each round of a loop within the step."""
-        return Noise(stream_keys(self.counter, number.long()), self.dtype, self.scope)
+        return Noise(stream_keys(self.counter, number.long()), self.dtype, self.scope, self._unnamed, nesting.present())
 
     def bits(self, count: int, purpose: str = "") -> Tensor:
         """Whole numbers below 2**count, for a count of up to 63."""
-        return hashed(_draw, self.counter, _offset(self.scope + purpose), count)
+        noise, purpose = self._named(purpose, "bits")
+        return hashed(_draw, noise.counter, _offset(self.scope + purpose), count)
 
     def uniform(self, purpose: str = "") -> Tensor:
         """Real numbers in [0, 1)."""
@@ -94,10 +129,21 @@ class Noise:
 
     def normal(self, purpose: str = "") -> Tensor:
         """Standard normal numbers, by Box and Muller's method."""
-        radius = torch.sqrt(-2 * torch.log(1 - self.uniform(f"{purpose}/radius")))
-        return radius * torch.cos(2 * math.pi * self.uniform(f"{purpose}/angle"))
+        noise, purpose = self._named(purpose, "normal")
+        radius = torch.sqrt(-2 * torch.log(1 - noise.uniform(f"{purpose}/radius")))
+        return radius * torch.cos(2 * math.pi * noise.uniform(f"{purpose}/angle"))
 
     def full(self, value: float) -> Tensor:
         """`value` for every environment, as for a fixed start state. An int gives int64."""
-        dtype = torch.bool if isinstance(value, bool) else self.dtype if isinstance(value, float) else torch.int64
-        return torch.full_like(self.counter, value, dtype=dtype)
+        whole = torch.bool if isinstance(value, bool) else torch.int64
+        return torch.full_like(self.counter, value, dtype=self.dtype if isinstance(value, float) else whole)
+
+    def _named(self, purpose: str, kind: str) -> tuple["Noise", str]:
+        """The noise to draw from, and the purpose. Without one, each round of a loop has noise of its own."""
+        if purpose:
+            return self, purpose
+        noise = self
+        for block in self._unnamed.blocks():
+            if block.number is not None and block is not self._branched_in:
+                noise = noise.branch(block.number)
+        return noise, self._unnamed.purpose(kind)

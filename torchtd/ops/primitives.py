@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from torchtd.errors import OutOfRange, SettingError
-from torchtd.ops import devices, unordered_sums
+from torchtd.ops import devices, nesting, unordered_sums
 from torchtd.ops.devices import free_bytes, readable
 
 # (keys, live, *columns) -> new columns, all [lane, entry]. It must change nothing where `live` is false.
@@ -52,8 +52,9 @@ twin: ContextVar[Twin | None] = ContextVar("twin", default=None)
 
 def when(mask: Tensor, block: Callable[[Tensor], None]) -> None:
     """Call `block(mask)`, or skip it if the mask is all false. It must change nothing outside the mask."""
-    if recorder := twin.get():
-        recorder.when(mask, block)
+    block = nesting.as_branch(block)
+    if engine := twin.get():
+        engine.when(mask, block)
     elif mask.any():
         block(mask)
 
@@ -64,8 +65,9 @@ def repeat(count: Tensor, block: Round, rare: bool = False, most: int | None = N
     `rare` says that few lanes have a count at any one step. `most` is a bound on it, which a CUDA graph needs,
     as does a block that calls `make_room`. It also keeps down the room that is set aside in `Lists`.
     """
-    if recorder := twin.get():
-        recorder.repeat(count, block, rare, most)
+    block = nesting.as_loop(block)
+    if engine := twin.get():
+        engine.repeat(count, block, rare, most)
         return
     for number in range(int(count.max())):
         block(torch.full_like(count, number), count > number)
@@ -76,22 +78,22 @@ def across(size: int, block: Callable[[Tensor], None], where: Tensor) -> None:
 
     It must change nothing in the other lanes.
     """
-    if recorder := twin.get():
-        recorder.across(size, block, where)
+    if engine := twin.get():
+        engine.across(size, block, where)
     elif where.any():
         block(every_place(size, where))
 
 
 def may_idle() -> bool:
     """Whether the engine may take this step when no learner is running, as a CUDA graph of many steps does."""
-    recorder = twin.get()
-    return recorder is not None and recorder.idles
+    engine = twin.get()
+    return engine is not None and engine.idles
 
 
 def accumulate(target: Tensor, index: Tensor, amount: Tensor, shared: bool) -> None:
     """`target.scatter_add_(1, index, amount)`, with the same bits in every run. `shared` rows have several lanes."""
-    if recorder := twin.get():
-        recorder.accumulate(target, index, amount, shared)
+    if engine := twin.get():
+        engine.accumulate(target, index, amount, shared)
     else:
         accumulate_now(target, index, amount, shared)
 
@@ -118,8 +120,8 @@ def every_place(size: int, lanes: Tensor) -> Tensor:
 def in_range(index: Tensor, size: int, what: str) -> Tensor:
     """Return `index`, after checking that it lies in 0 .. size - 1."""
     message = f"{what} is outside 0..{size - 1}"
-    if recorder := twin.get():
-        return recorder.in_range(index, size, message)
+    if engine := twin.get():
+        return engine.in_range(index, size, message)
     low, high = index.aminmax()
     if low < 0 or high >= size:
         raise OutOfRange(message)
@@ -128,7 +130,9 @@ def in_range(index: Tensor, size: int, what: str) -> Tensor:
 
 def hashed(function: Hash, number: Tensor, *constants: int) -> Tensor:
     """`function(number, *constants)`, recorded as one operator. Noise would otherwise be a quarter of a step's tape."""
-    return recorder.hashed(function, number, *constants) if (recorder := twin.get()) else function(number, *constants)
+    if engine := twin.get():
+        return engine.hashed(function, number, *constants)
+    return function(number, *constants)
 
 
 def shortcut(general: Tensor, quick: Shortcut) -> Tensor:
@@ -136,7 +140,9 @@ def shortcut(general: Tensor, quick: Shortcut) -> Tensor:
 
     Code for a single lane then computes `general` only elsewhere. Vectors and tensors never take the shortcut.
     """
-    return recorder.shortcut(general, quick) if (recorder := twin.get()) else general
+    if engine := twin.get():
+        return engine.shortcut(general, quick)
+    return general
 
 
 class Lists:
@@ -152,8 +158,8 @@ class Lists:
 
     def find(self, key: Tensor, where: Tensor) -> Tensor:
         """The place of each lane's key, appended with zeros if it is new. Lanes outside `where` get 0."""
-        if recorder := twin.get():
-            return recorder.find(self, key, where)
+        if engine := twin.get():
+            return engine.find(self, key, where)
         return self.find_within(self._make_room(), key, where)
 
     def find_within(self, longest: int, key: Tensor, where: Tensor) -> Tensor:
@@ -173,8 +179,8 @@ class Lists:
 
         The twin takes one entry at a time, so the entries' order must not matter to what `update` writes.
         """
-        if recorder := twin.get():
-            recorder.each(self, update, where)
+        if engine := twin.get():
+            engine.each(self, update, where)
         elif longest := self._make_room():
             self.each_within(longest, update, where)
 
@@ -195,8 +201,8 @@ class Lists:
 
 def make_room(length: Tensor, tensors: Sequence[Tensor]) -> None:
     """Let these open-ended tensors hold an element at `length`, [lane, 1], which may grow by one after each call."""
-    if recorder := twin.get():
-        recorder.make_room(length, tensors)
+    if engine := twin.get():
+        engine.make_room(length, tensors)
     else:
         reserve(length, tensors, 1)
 
