@@ -144,7 +144,7 @@ def test_an_observation_out_of_range_is_an_error(jump, seeds, engine):
 
 @pytest.mark.parametrize(
     ("after", "cause"),
-    [(lambda s, noise: s + 0.5, "state of torch.float32"), (lambda s, noise: 3, "one row an environment")],
+    [(lambda s, noise: s + 0.5, "state of torch.float32"), (lambda s, noise: 3, "one row per environment")],
 )
 def test_a_wrong_state_is_named(after, cause, engine):
     with pytest.raises(td.SettingError, match=cause):

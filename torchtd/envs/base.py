@@ -11,11 +11,12 @@ from torch import Tensor
 from torchtd.config.checks import check_count, check_kind, check_number
 from torchtd.config.component import Component
 from torchtd.config.sweep import Sweep, Varying
+from torchtd.envs.overrides import inherits_stale_model
 from torchtd.errors import SettingError
 from torchtd.ops.noise import Noise
 from torchtd.ops.state import where_rows
 
-EnvState = Any  # a tensor, or a tuple of tensors, with one row an environment
+EnvState = Any  # a tensor, or a tuple of tensors, with one row per environment
 MAX_STEPS = 2**42
 LIMIT_HELP = "steps after which an episode is cut short"
 
@@ -43,7 +44,7 @@ class Environment(Component, _Defaults):
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
-        if vars(cls).keys() & {"reset", "step", "observation"} and "model" not in vars(cls):
+        if cls.model is not Environment.model and inherits_stale_model(cls):
             cls.model = Environment.model  # type: ignore[method-assign]  # the parent's would describe another task
 
     def reset(self, noise: Noise) -> EnvState:
@@ -76,8 +77,8 @@ def validate_env(env: Any) -> None:
     try:
         sizes = env.n_observations, env.n_actions
     except TypeError as error:
-        for name in (name for name, value in vars(env).items() if isinstance(value, Sweep)):
-            raise SettingError(f"{name} cannot be swept, because it changes the shape of the batch") from error
+        if swept := [name for name, value in vars(env).items() if isinstance(value, Sweep)]:
+            raise SettingError(f"{swept[0]} cannot be swept, because it changes the shape of the batch") from error
         raise
     if sizes[0] is not None:
         check_count("env.n_observations", sizes[0], 2**62)
@@ -103,8 +104,8 @@ def _check_bounds(bounds: Any) -> None:
 def check_available(name: str, available: Any, shape: tuple[int, int]) -> None:
     if not isinstance(available, Tensor) or available.dtype != torch.bool or available.shape != shape:
         raise SettingError(f"{name} must be a bool tensor [observation, action] of shape {list(shape)}")
-    for row in (~available.any(1)).nonzero()[:1]:
-        raise SettingError(f"{name} leaves observation {int(row)} with no action")
+    if stranded := (~available.any(1)).nonzero()[:1, 0].tolist():
+        raise SettingError(f"{name} leaves observation {stranded[0]} with no action")
 
 
 def limit_field(default: int | None = None) -> Any:
@@ -179,5 +180,5 @@ def move(env: Environment, state: EnvState, action: Tensor, noise: Noise) -> tup
 def _per_env(method: str, what: str, value: Any, noise: Noise) -> Tensor:
     if not isinstance(value, Tensor) or value.shape[:1] != (len(noise),):
         got = f"shape {list(value.shape)}" if isinstance(value, Tensor) else type(value).__name__
-        raise SettingError(f"env.{method} must return a {what} tensor with one row an environment, got {got}")
+        raise SettingError(f"env.{method} must return a {what} tensor with one row per environment, got {got}")
     return value
