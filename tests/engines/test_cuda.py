@@ -1,10 +1,9 @@
 """Both engines on a CUDA device. Tests that take `on_gpu` also run on the host's stand-in for one."""
 
 import dataclasses
-import math
 import sys
+import types
 
-import numpy as np
 import pytest
 import torch
 from numpy.testing import assert_allclose
@@ -14,9 +13,8 @@ from tests.engines import test_loops
 from tests.support import mock_cuda
 from tests.support.families import FAMILIES, MDP, SHORT, on_cpu
 from torchtd.engines import make_engine
-from torchtd.engines.fused import engine as fused
+from torchtd.engines.fused.cuda import engine as cuda_engine
 from torchtd.errors import OutOfRange
-from torchtd.ops import unordered_sums
 
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 WALK = td.envs.RandomWalk(60)
@@ -154,23 +152,18 @@ def test_auto_falls_back_with_a_warning(fault, mock, monkeypatch):
     assert (result.engine, result.summary["steps"]) == ("tensor", 2)
 
 
-@pytest.mark.parametrize(("seconds", "launches"), [(0, 1 + 300 - 32), (1000, 3)])
-def test_chunks_are_sized_by_their_time(seconds, launches, mock, monkeypatch):
-    monkeypatch.setattr(fused, "REPORT_EVERY", seconds)
-    assert td.train(WALK, td.TD(), steps=300, record=[]).summary["steps"] == 300
-    assert mock.launches == fused.CHECKED_STEPS + launches
+@pytest.mark.parametrize("seconds_per_step", [1e-4, 1e-2])
+def test_a_launch_lasts_about_a_tenth_of_a_second(seconds_per_step, mock, monkeypatch):
+    """The mock's device gets a clock, on which each step that it takes lasts this long."""
+    steps, durations = round(1 / seconds_per_step), []
+    launch = mock.cuLaunchKernel
 
+    def timed(*arguments):
+        _, _, _, _, limit, *_ = arguments[9][0]
+        durations.append(limit * seconds_per_step)
+        return launch(*arguments)
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
-def test_fixed_point_sums_are_accurate_in_any_order(dtype):
-    rng, info = np.random.default_rng(0), torch.finfo(dtype)
-    scales = torch.tensor([1, info.max / 1e4, info.tiny / 64, 1e-9, 0, math.inf], dtype=dtype)
-    index = torch.from_numpy(rng.integers(len(scales), size=(1, 3000)))
-    amount, sums = torch.from_numpy(rng.normal(0.5, size=index.shape)).to(dtype) * scales[index], []
-    for order in torch.arange(3000), torch.from_numpy(rng.permutation(3000)):
-        sums.append(torch.zeros(1, len(scales), dtype=dtype))
-        unordered_sums.accumulate(sums[-1], index[:, order], amount[:, order])
-    assert sums[0][0, -1].isnan()
-    assert torch.equal(sums[0][0, :-1], sums[1][0, :-1])
-    exact = [math.fsum(amount[index == entry].tolist()) for entry in range(len(scales) - 1)]
-    assert_allclose(sums[0][0, :-1], exact, rtol=2 * info.eps)
+    monkeypatch.setattr(mock, "cuLaunchKernel", timed)
+    monkeypatch.setattr(cuda_engine, "time", types.SimpleNamespace(perf_counter=lambda: sum(durations)))
+    assert td.train(WALK, td.TD(), steps=steps, record=[]).summary["steps"] == steps
+    assert durations[-5:] == pytest.approx([0.1] * 5, rel=0.11)

@@ -52,11 +52,10 @@ class GraphedSteps:
     def _step(self, batch: Steppable) -> None:
         token = primitives.twin.set(self._twin)
         try:
-            batch.state.awake = batch.running.clone()
             with self._uploads:
                 batch.step()
         finally:
-            batch.state.awake = batch.state.active = None
+            batch.state.active = None
             primitives.twin.reset(token)
 
     def _watched_step(self, batch: Steppable) -> None:

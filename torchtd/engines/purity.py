@@ -18,13 +18,14 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from torchtd.config.component import Component
-from torchtd.engines.snapshot import NOT_ENTERED, Code, Snapshot, version
+from torchtd.engines.snapshot import NOT_ENTERED, Code, Snapshot, leads_to_components, version
 from torchtd.errors import CannotFuse
 from torchtd.ops.devices import is_built_in
 from torchtd.ops.state import State
 
 BUILDERS = frozenset({torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor})
 WATCHED_STEPS = 3  # at most. One may fill caches, the next shows which code runs from then on, and the last is judged
+ADVICE = "take all randomness from `noise`, and keep all that changes in the state"
 
 TRUSTED = frozenset({"torchtd", "torch"})  # torch's random operators are refused as they are recorded
 LIBRARIES = sys.stdlib_module_names | {"numpy", "scipy", "pandas"}  # any other compiled code may hide its state
@@ -45,7 +46,7 @@ class OperatorMode(TorchDispatchMode):
 
 class Impure(CannotFuse):
     def __init__(self, fault: str) -> None:
-        super().__init__(f"the step {fault}: take all randomness from `noise`, and keep all that changes in tensors")
+        super().__init__(f"the step {fault}: {ADVICE}")
         self.fault = fault
 
 
@@ -178,24 +179,25 @@ def _tensors_if_built_in(subject: object) -> list[Tensor] | None:
     tensors, waiting, seen = [], [subject], set()
     while waiting:
         item = waiting.pop()
-        if isinstance(item, (Tensor, np.ndarray, *NOT_ENTERED)) or id(item) in seen:
+        if isinstance(item, (Tensor, np.ndarray, State, *NOT_ENTERED)) or id(item) in seen:
             continue
         seen.add(id(item))
-        kind = type(item)
-        if kind is types.FunctionType and is_built_in(item.__globals__.get("__name__", "")):
-            waiting += item.__closure__ or ()
-        elif kind in (list, tuple, dict, property, types.CellType, types.MethodType):
+        if type(item) in (list, tuple, dict):
             waiting += gc.get_referents(item)
-        elif kind in (staticmethod, classmethod, functools.cached_property):
-            waiting.append(item.func if kind is functools.cached_property else item.__func__)
-        elif not is_built_in((item if isinstance(item, type) else kind).__module__):
+        elif isinstance(item, types.FunctionType):
+            if not is_built_in(item.__globals__.get("__name__", "")):  # a wrapper may copy `__module__`
+                return None
+        elif not is_built_in(type(item).__module__):
             return None
-        elif isinstance(item, type):  # a method may have been patched
-            waiting += [value for name, value in vars(item).items() if not name.startswith("__")]
-            waiting += [base for base in item.__bases__ if issubclass(base, Component)]
         elif isinstance(item, Component):
             tensors += [part for part in vars(item).values() if isinstance(part, Tensor)]
-            waiting += [*vars(item).values(), kind]
-        elif kind is not State:
-            waiting += item if isinstance(item, tuple) else vars(item).values()
+            waiting += [*vars(item).values(), *_members(type(item))]
+        else:
+            waiting += filter(leads_to_components, item if isinstance(item, tuple) else vars(item).values())
     return tensors
+
+
+def _members(kind: type) -> list[Any]:
+    """The methods of a built-in class, which may have been patched."""
+    members = (member for base in kind.__mro__[:-1] for name, member in vars(base).items() if not name.startswith("__"))
+    return [member for member in members if callable(member) and not isinstance(member, type | staticmethod)]

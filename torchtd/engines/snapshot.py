@@ -98,7 +98,9 @@ class Snapshot:
         seen = set()
         while waiting:
             held = waiting.pop()
-            if callable(held.item):
+            # A Cython function leads to all the globals of its module, few of which it calls.
+            in_library = type(held.holder) is dict and "__spec__" in held.holder and not self.is_namespace(held.holder)
+            if callable(held.item) and not in_library:
                 self.callables.append(held)
             if id(held.item) in seen:
                 continue
@@ -177,18 +179,21 @@ def _array(array: np.ndarray) -> _Reading:
 
 
 def _built_in(item: Any) -> _Reading:
-    """Our own objects are passed through. Their tables may be large, and some hold a tensor for just one step."""
+    """Our own components may hold large tables, and our other objects keep notes that last for one step."""
     attributes = _attributes(item)
-    inner = {name: part for name, part in attributes.items() if not isinstance(part, (Tensor, np.ndarray, *VALUES))}
     if not isinstance(item, Component):
-        inner = {name: part for name, part in inner.items() if not _is_tensors(part)}
+        inner = {name: part for name, part in attributes.items() if leads_to_components(part)}
         return _Reading(list(inner), list(inner.values()))
+    inner = {name: part for name, part in attributes.items() if not isinstance(part, Tensor | np.ndarray)}
     versions = [version(part) for part in attributes.values() if isinstance(part, Tensor)]
     return _Reading(list(inner), [*inner.values(), type(item)], versions)
 
 
-def _is_tensors(item: Any) -> bool:
-    return isinstance(item, tuple) and all(isinstance(part, Tensor | None) for part in item)
+def leads_to_components(part: Any) -> bool:
+    """Whether this attribute of one of our own objects can be or hold a component, or what a rule keeps."""
+    if isinstance(part, tuple):
+        return any(map(leads_to_components, part))
+    return isinstance(part, Component | dict | list) or is_built_in(type(part).__module__)
 
 
 def _any_object(item: Any) -> _Reading:

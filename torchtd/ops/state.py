@@ -41,21 +41,11 @@ class State:
         self.shared = self.full_envs > 1
         self.wide = torch.float32 if device.type == "mps" else torch.float64
         self.slots: list[Slot] = []
-        self.awake: Tensor | None = None  # set by an engine that may take steps when no learner is running
-        self._active: Tensor | None = None
+        self.active: Tensor | None = None  # the lanes that the present step may change; None is all of them
         self._settings: list[tuple[str, Tensor, int]] = []
         self._converted: list[tuple[Tensor, Tensor]] = []
         self._free: int | None = None
         self.bytes_per_learner = 0
-
-    @property
-    def active(self) -> Tensor | None:
-        """The lanes that the present step may change; None is all of them."""
-        return self.awake if self._active is None else self._active
-
-    @active.setter
-    def active(self, lanes: Tensor | None) -> None:
-        self._active = lanes
 
     def adopt(self, tensor: Tensor) -> Tensor:
         """Take in a tensor that has one row per lane."""

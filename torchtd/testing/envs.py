@@ -8,13 +8,14 @@ from torch import Tensor
 
 from torchtd.config.checks import check_count, check_seed
 from torchtd.config.component import require_single
+from torchtd.engines.purity import ADVICE, Impure, OperatorMode, Watch
 from torchtd.envs import base
 from torchtd.envs.base import Environment, EnvState, map_state, move, observe, select_state, start
 from torchtd.errors import CannotFuse
-from torchtd.ops.devices import plain_tensors, repeated
+from torchtd.ops.devices import CPU, plain_tensors, repeated
 from torchtd.ops.noise import Noise
 from torchtd.policies import Uniform
-from torchtd.run.rollout import CPU, rollout
+from torchtd.run.rollout import rollout
 from torchtd.testing.contract import BrokenContract, checking
 from torchtd.testing.models import Sample, check_model
 
@@ -36,6 +37,7 @@ def check_env(env: Environment, *, steps: int = 200, seed: int = 0, fused: bool 
         require_single(env, "check_env")
         _play(env, min(steps, CLOSELY), seed, torch.float64)
         sample = _play(env, steps, seed, torch.float32)
+        _check_pure(env, seed)
         if (model := env.model()) is not None:
             check_model(env, model, sample)
         if fused:
@@ -45,12 +47,33 @@ def check_env(env: Environment, *, steps: int = 200, seed: int = 0, fused: bool 
                 raise BrokenContract(f"{error}. Pass fused=False if the tensor engine will do") from error
 
 
+def _check_pure(env: Environment, seed: int) -> None:
+    """Find what two equal calls cannot: Python state or chance that alters a result only once in a long while."""
+    noise, copies = Noise.from_seed(seed, COPIES), repeated(env, COPIES, torch.float32, CPU)
+    watch = Watch(copies)
+    try:
+        while not watch.settled:
+            with watch.step(copies), _NoRandomOperators():
+                state = start(copies, noise)
+                action = _choose(env, observe(copies, state), noise.full(0), noise.within("check"))
+                move(copies, state, action, noise)
+    except Impure as error:
+        raise BrokenContract(f"reset, observation or step is not pure, since it {error.fault}: {ADVICE}") from error
+
+
+class _NoRandomOperators(OperatorMode):
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if torch.Tag.nondeterministic_seeded in func.tags:
+            raise Impure(f"draws from one of torch's generators, in {func}")
+        return func(*args, **(kwargs or {}))
+
+
 def _play(env: Environment, steps: int, seed: int, dtype: torch.dtype) -> Sample:
     noise = Noise.from_seed(seed, COPIES, dtype)
     copies, few = repeated(env, COPIES, dtype, CPU), repeated(env, len(noise.counter[FEW]), dtype, CPU)
 
     def run(method: str, function: Callable[..., Any], closely: bool, *inputs: Any) -> Any:
-        """`function(env, *inputs)`, where the inputs and the outputs have one row an environment."""
+        """`function(env, *inputs)`, where the inputs and the outputs have one row per environment."""
         settings = _settings(copies) if closely else []
         outputs = function(copies, *inputs)
         if not closely:
@@ -59,10 +82,7 @@ def _play(env: Environment, steps: int, seed: int, dtype: torch.dtype) -> Sample
             if not torch.equal(before, after):
                 raise BrokenContract(f"{method} changes the setting {name} in place, as by `x *= 2`: write `x = x * 2`")
         if not _close(outputs, function(copies, *inputs), 0):
-            raise BrokenContract(
-                f"{method} is not pure, since the same input gave two results: take all randomness from `noise`, and "
-                "keep all that changes in the state"
-            )
+            raise BrokenContract(f"{method} is not pure, since the same input gave two results: {ADVICE}")
         if not _close(_few(outputs), function(few, *map(_few, inputs)), 1e-4):
             raise BrokenContract(
                 f"{method} gives one environment a result that depends on the others, or on its place in the batch"
@@ -101,21 +121,21 @@ def _choose(env: Environment, obs: Tensor, last: Tensor, noise: Noise) -> Tensor
 
 
 def _check_finite(what: str, values: Tensor) -> None:
-    for value in values[~values.isfinite()][:1]:
-        raise BrokenContract(f"{what} is not finite: it is {value.item()}")
+    if strays := values[~values.isfinite()].tolist():
+        raise BrokenContract(f"{what} is not finite: it is {strays[0]}")
 
 
 def _check_observation(env: Environment, obs: Any, dtype: torch.dtype) -> None:
     if not isinstance(obs, Tensor) or obs.shape[:1] != (COPIES,):
-        raise BrokenContract("observation(state) must give one tensor with one row an environment")
+        raise BrokenContract("observation(state) must give one tensor with one row per environment")
     got = f"{obs.dtype} of shape [{', '.join(map(str, ['env', *obs.shape[1:]]))}]"
     _check_finite("an observation", obs)
     if env.n_observations is not None:
         if obs.dim() != 1 or obs.is_floating_point():
             raise BrokenContract(f"with n_observations, an observation must be one whole number, but it is {got}")
-        for value in obs[(obs < 0) | (obs.long() >= env.n_observations)][:1]:
+        if strays := obs[(obs < 0) | (obs.long() >= env.n_observations)].long().tolist():
             raise BrokenContract(
-                f"observation {int(value)} is outside 0..{env.n_observations - 1}, as n_observations sets"
+                f"observation {strays[0]} is outside 0..{env.n_observations - 1}, as n_observations sets"
             )
     elif obs.is_floating_point() and obs.dtype != dtype:
         raise BrokenContract(f"in a run of {dtype} an observation is {got}: make real numbers in noise.dtype")
@@ -125,7 +145,8 @@ def _check_observation(env: Environment, obs: Any, dtype: torch.dtype) -> None:
             raise BrokenContract(f"bounds are for {len(low)} numbers, but an observation is {got}")
         outside = (obs - obs.clamp(low, high)).abs() > 1e-5 * (high - low)
         outside[:, list(env.unbounded)] = False
-        for row, place in outside.nonzero()[:1].tolist():
+        if outside.any():
+            row, place = outside.nonzero()[0].tolist()
             raise BrokenContract(
                 f"number {place} of an observation is {obs[row, place]:g}, outside its bounds {low[place]:g} to "
                 f"{high[place]:g}: widen them, or list {place} in `unbounded`"

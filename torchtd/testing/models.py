@@ -36,8 +36,8 @@ def check_model(env: Environment, model: Any, sample: Sample) -> None:
     groups = listed.groupby(OUTCOME)
     table = groups[["chance", "paid"]].sum().assign(spread=groups["reward"].max() - groups["reward"].min())
     found = played.groupby(OUTCOME)["reward"].agg(times="size", mean="mean", std="std")
-    for outcome in found.index.difference(table.index)[:1]:
-        raise BrokenContract(f"step {_words(outcome)}, which model() says is impossible")
+    if impossible := found.index.difference(table.index).tolist():
+        raise BrokenContract(f"step {_words(impossible[0])}, which model() says is impossible")
     if model.n_observations == model.n_states:  # otherwise the chances depend on what is hidden
         table = table.join(found).fillna(0)
         _check_chances(table)
@@ -64,14 +64,16 @@ def _words(outcome: tuple[int, int, int]) -> str:
     return f"goes from observation {obs} by action {action} to {'the end' if after == END else after}"
 
 
-def _unlikely(times: Any, tries: Any, chance: Any) -> np.ndarray:
+def _unlikely(times: Any, tries: Any, chance: Any) -> list[int]:
     """The places of counts that lie far out in either tail of their binomial distribution."""
     times, tries, chance = np.asarray(times, int), np.asarray(tries, int), np.clip(chance, 0, 1)
-    return np.flatnonzero(np.minimum(bdtr(times, tries, chance), bdtrc(times - 1, tries, chance)) < UNLIKELY)
+    return np.flatnonzero(np.minimum(bdtr(times, tries, chance), bdtrc(times - 1, tries, chance)) < UNLIKELY).tolist()
 
 
 def _check_starts(chance: np.ndarray, times: np.ndarray) -> None:
-    for obs in [*np.flatnonzero((times > 0) & (chance == 0)), *_unlikely(times, times.sum(), chance)][:1]:
+    impossible = np.flatnonzero((times > 0) & (chance == 0)).tolist()
+    if wrong := impossible or _unlikely(times, times.sum(), chance):
+        obs = wrong[0]
         raise BrokenContract(
             f"reset starts at observation {obs} in {times[obs]} of {times.sum()} tries, but model() gives that a "
             f"chance of {chance[obs]:.3g}"
@@ -81,7 +83,8 @@ def _check_starts(chance: np.ndarray, times: np.ndarray) -> None:
 def _check_chances(table: pd.DataFrame) -> None:
     times, chance = table["times"], table["chance"]
     tries = times.groupby(PAIR).transform("sum")
-    for row in _unlikely(times, tries, chance)[:1]:
+    if wrong := _unlikely(times, tries, chance):
+        row = wrong[0]
         raise BrokenContract(
             f"step {_words(table.index[row])} in {times.iloc[row]:.0f} of {tries.iloc[row]:.0f} tries, but model() "
             f"gives that a chance of {chance.iloc[row]:.3g}"
@@ -99,7 +102,8 @@ def _check_rewards(table: pd.DataFrame) -> None:
     """A model may list the mean of a random reward. A rare outcome may be as noisy as the noisiest."""
     expected, noise = table["paid"] / table["chance"], max(table["std"].max(), table["spread"].max() / 2)
     allowed = SIGMAS * noise / np.sqrt(table["times"]) + 1e-5 * expected.abs().max()
-    for outcome in table.index[(table["mean"] - expected).abs() > allowed][:1]:
+    if wrong := table.index[(table["mean"] - expected).abs() > allowed].tolist():
+        outcome = wrong[0]
         raise BrokenContract(
             f"where step {_words(outcome)} its mean reward is {table['mean'][outcome]:g}, but model() says "
             f"{expected[outcome]:g}"
