@@ -142,3 +142,11 @@ def test_continuous_states(read):
 def test_bad_continuous_states(rows, state, cause, read):
     with pytest.raises(td.SettingError, match=cause):
         read(f"episode,x,reward,next_x,terminated\n{rows}", state=state)
+
+
+@pytest.mark.parametrize(("separator", "mark"), [(",", "."), (";", ","), (";", ".")])
+def test_floats_are_read_to_the_last_digit(separator, mark, tmp_path):
+    rewards = np.random.default_rng(0).normal(size=200)
+    rows = [("episode", "state", "reward"), *(("0", "A", str(reward).replace(".", mark)) for reward in rewards)]
+    (tmp_path / "log.csv").write_text("\n".join(map(separator.join, rows)))
+    assert td.Episodes.read_csv(tmp_path / "log.csv").reward.tolist() == rewards.tolist()

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from torchtd.episodes.frames import BadRow, column_name, known_columns, read_frame, refuse
+from torchtd.episodes.frames import BadRow, as_floats, column_name, known_columns, read_frame, refuse
 from torchtd.errors import SettingError
 
 MAX_BYTES = 4 * 10**9
@@ -26,6 +26,8 @@ GROUPED = {  # a thousands separator, and the numbers in which it can be nothing
     "[ \xa0\u202f]": "[+-]?[0-9]{1,3}([ \xa0\u202f][0-9]{3})+([.,][0-9]+)?",
 }
 SURPLUS = "past the last column"
+PANDAS = tuple(int(number) for number in pd.__version__.split(".")[:2])
+EXACT = {"float_precision": "round_trip"} if PANDAS < (3, 1) else {}  # earlier versions may miss a float's last digit
 
 
 class Header(NamedTuple):
@@ -115,6 +117,7 @@ def _parse(file: Path, header: Header, names: list[str], kinds: dict[str, str], 
                 skip_blank_lines=False,
                 skipinitialspace=True,
                 nrows=MAX_ROWS + 1,
+                **EXACT,
             )
         except pd.errors.ParserWarning:
             raise BadRow.at(0, _too_long(header)) from None
@@ -160,7 +163,7 @@ def _from_text(column: pd.Series, mark: str, certain: bool) -> pd.Series:
     fix = "save numbers without one" if certain else f"save numbers without one, or set decimal to {other!r}"
     wrong = np.append(doubtful, False)[codes]
     refuse(column, wrong, lambda row: f"{column.name} '{column.iloc[row]}' may have a thousands separator: {fix}")
-    numbers = pd.to_numeric(text.str.replace(",", "."), errors="coerce").to_numpy(np.float64)
+    numbers = as_floats(text.str.replace(",", "."))
     cells = np.where(np.isnan(numbers), np.asarray(cells, object), numbers)
     return pd.Series(np.append(cells, np.nan)[codes]).infer_objects()
 

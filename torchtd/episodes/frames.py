@@ -1,5 +1,6 @@
 """Reads a table of logged steps into the arrays of `Episodes`."""
 
+import contextlib
 import re
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -140,8 +141,18 @@ def _in_order(frame: pd.DataFrame) -> tuple[pd.DataFrame, np.ndarray, np.ndarray
     return frame, np.diff(starts, append=len(frame)), dataset[order][starts], datasets
 
 
+def as_floats(column: pd.Series) -> np.ndarray:
+    """NaN for a cell that is no number. Python reads the text again, since pandas may miss its last digit."""
+    values = pd.to_numeric(column, errors="coerce").to_numpy(np.float64, na_value=np.nan, copy=True)
+    if column.dtype.kind not in "biufmM":
+        sound = np.isfinite(values)
+        with contextlib.suppress(TypeError, ValueError):  # a spelling that pandas alone knows
+            values[sound] = column.to_numpy(object)[sound].astype(np.float64)
+    return values
+
+
 def _numbers(frame: pd.DataFrame, name: str) -> np.ndarray:
-    values = pd.to_numeric(frame[name], errors="coerce").to_numpy(np.float64, na_value=np.nan, copy=True)
+    values = as_floats(frame[name])
     refuse(frame, ~np.isfinite(values), lambda row: f"{name} must be a finite number, got '{frame[name].iloc[row]}'")
     return values
 
