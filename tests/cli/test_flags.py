@@ -134,7 +134,7 @@ def test_hints_in_quotes_are_resolved_one_by_one(given, tmp_path):
 
 
 def test_an_option_has_the_default_and_the_type_of_the_function():
-    def learn(log, *, bins: int = 7, keep_values: bool = False, update: str = "batch", callback=None): ...
+    def learn(episodes, *, bins: int = 7, keep_values: bool = False, update: str = "batch", callback=None): ...
 
     options = options_of(learn, ("batch",))
     assert {name: (field.form, field.default) for name, field in options.items()} == {

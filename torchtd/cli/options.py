@@ -39,7 +39,7 @@ def options_of(function: Callable[..., Any], updates: tuple[str, ...]) -> dict[s
     for name, parameter in inspect.signature(function).parameters.items():
         if name in choices:
             options[name] = Field("word", parameter.default, HELP[name], choices[name])
-        elif name in HELP:
+        elif name in HELP and parameter.kind is parameter.KEYWORD_ONLY:  # fit's first argument is `episodes` too
             form = NARROWER.get(name) or form_of(parameter.annotation, parameter.default)
             options[name] = Field(form, parameter.default, HELP[name])
     return options
