@@ -92,3 +92,14 @@ def test_bad_grids_are_refused(fields, cause):
 def test_a_blank_cell_of_a_grid_is_not_dropped(drawn):
     with pytest.raises(td.SettingError, match="row 1 has a blank cell"):
         td.envs.GridWorld(drawn)
+
+
+@pytest.mark.parametrize("swept", ["map", "moves"])
+def test_a_swept_grid_reopens_without_its_file(tmp_path, swept):
+    (path := tmp_path / "own.txt").write_text("S.\n.G\n")
+    env = GridWorld(td.Sweep([str(path), "SG"])) if swept == "map" else GridWorld(path, moves=td.Sweep([4, 8]))
+    td.train(env, td.QLearning(1.0), steps=500, out=tmp_path / "run")
+    path.unlink()
+    greedy = td.load(tmp_path / "run").greedy_return()
+    assert greedy.values.ravel().tolist() == [-2, -1]
+    assert greedy[swept].values.tolist() == ([str(path), "SG"] if swept == "map" else [4, 8])

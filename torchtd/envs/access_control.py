@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from torchtd.config.checks import check_count
-from torchtd.config.component import setting
+from torchtd.config.component import option, setting
 from torchtd.config.sweep import Setting
 from torchtd.envs.base import Environment
 from torchtd.envs.finite import FiniteMDP
@@ -23,7 +23,7 @@ class AccessControl(Environment):
     State 4 f + p has f free servers and a customer who pays 2**p. Action 0 rejects the customer, and 1 accepts.
     """
 
-    servers: int = dataclasses.field(default=10, metadata={"help": "number of servers"})
+    servers: int = option(10, "number of servers")
     release: Setting = setting(0.06, low=0, high=1, help="chance that a busy server becomes free in a step")
     n_actions = 2
 
@@ -48,15 +48,13 @@ class AccessControl(Environment):
         free, reward = (part.numpy() for part in self._serve(torch.from_numpy(state), torch.from_numpy(action)))
         busy, still_busy = self.servers - free, self.servers - after // PRIORITIES
         ways = np.array([[float(math.comb(some, kept)) for kept in counts] for some in counts])[busy, still_busy]
+        chance = ways * self.release ** (busy - still_busy).clip(0) * (1 - self.release) ** still_busy
         return FiniteMDP(
             state=state,
             action=action,
             next_state=after,
             reward=reward,
-            probability=ways
-            * self.release ** (busy - still_busy).clip(0)
-            * (1 - self.release) ** still_busy
-            / PRIORITIES,
+            probability=chance / PRIORITIES,
             start=(np.arange(states) >= states - PRIORITIES) / PRIORITIES,
             available=self.available,
         )

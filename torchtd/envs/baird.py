@@ -5,8 +5,7 @@ import torch
 from torch import Tensor
 
 from torchtd.config.component import derived
-from torchtd.envs.finite import FiniteMDP
-from torchtd.envs.tabulated import Tabulated
+from torchtd.envs.finite import FiniteMDP, Tabulated
 
 UPPER = 6  # states; the lower state has this number
 

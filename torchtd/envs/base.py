@@ -108,11 +108,6 @@ def check_available(name: str, available: Any, shape: tuple[int, int]) -> None:
         raise SettingError(f"{name} leaves observation {stranded[0]} with no action")
 
 
-def limit_field(default: int | None = None) -> Any:
-    """Declare `max_episode_steps` as a field."""
-    return dataclasses.field(default=default, metadata={"help": LIMIT_HELP})
-
-
 def time_limit(env: Environment, max_episode_steps: Any) -> int | None:
     """The one limit that the user gave, or else the environment's own."""
     limit = env.max_episode_steps if max_episode_steps is None else max_episode_steps

@@ -5,9 +5,8 @@ import torch
 from torch import Tensor
 
 from torchtd.config.checks import check_count
-from torchtd.config.component import derived
-from torchtd.envs.finite import FiniteMDP
-from torchtd.envs.tabulated import Tabulated
+from torchtd.config.component import derived, option
+from torchtd.envs.finite import FiniteMDP, Tabulated
 from torchtd.errors import SettingError
 
 SPACING = 4  # states from one feature's peak to the next
@@ -21,7 +20,7 @@ class BoyanChain(Tabulated):
     Feature 0 peaks at the start and the last one at state 0, so the weights (-24, -16, -8, 0) are exact for n = 13.
     """
 
-    n: int = dataclasses.field(default=13, metadata={"help": "number of states: 5, 9, 13 and so on"})
+    n: int = option(13, "number of states: 5, 9, 13 and so on")
     features: Tensor = derived()  # [state, weight]
 
     def __post_init__(self) -> None:

@@ -4,9 +4,9 @@ import math
 import torch
 from torch import Tensor
 
-from torchtd.config.component import setting
+from torchtd.config.component import option, setting
 from torchtd.config.sweep import Setting
-from torchtd.envs.base import Environment, limit_field
+from torchtd.envs.base import LIMIT_HELP, Environment
 from torchtd.ops.noise import Noise
 from torchtd.ops.portable_math import cosine, sine
 
@@ -31,7 +31,7 @@ class CartPole(Environment):
     half_length: Setting = setting(0.5, low=TINY, help="half of the pole's length, in m")
     step_reward: Setting = setting(1.0, help="reward of a step that does not fail")
     fail_reward: Setting = setting(1.0, help="reward of the step that fails")
-    max_episode_steps: int | None = limit_field(500)
+    max_episode_steps: int | None = option(500, LIMIT_HELP)
     n_actions = 2
     gamma = 0.99  # a pole that never falls has no finite undiscounted value
     bounds = ((-EDGE, -3.0, -FALLEN, -3.5), (EDGE, 3.0, FALLEN, 3.5))
@@ -45,9 +45,8 @@ class CartPole(Environment):
         sin, cos = sine(angle, FALLEN), cosine(angle, FALLEN)
         mass = self.cart_mass + self.pole_mass
         share = self.pole_mass / mass
-        push = (2 * action.int() - 1).to(angle.dtype) * (
-            self.force / mass
-        ) + share * self.half_length * spin * spin * sin
+        direction = (2 * action.int() - 1).to(angle.dtype)
+        push = direction * (self.force / mass) + share * self.half_length * spin * spin * sin
         turning = (self.gravity * sin - cos * push) / (self.half_length * (4 / 3 - share * cos * cos))
         acceleration = push - share * self.half_length * turning * cos
         rates = velocity, acceleration, spin, turning

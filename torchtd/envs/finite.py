@@ -1,6 +1,7 @@
 """Any finite task, as a list of its transitions."""
 
 import dataclasses
+import functools
 from typing import Any
 
 import numpy as np
@@ -8,7 +9,7 @@ import torch
 from torch import Tensor
 
 from torchtd.config.component import derived, setting
-from torchtd.config.sweep import Setting
+from torchtd.config.sweep import Setting, changed
 from torchtd.envs.base import Environment, check_available
 from torchtd.envs.task import Transitions
 from torchtd.errors import SettingError
@@ -93,7 +94,7 @@ class FiniteMDP(Environment):
         """
         from torchtd.envs.from_gymnasium import read_task
 
-        return read_task(env, gamma, start, options)
+        return read_task(env, start, options, functools.partial(FiniteMDP, gamma=gamma))
 
     def __repr__(self) -> str:
         return f"FiniteMDP(<{self.n_states:,} states, {self.n_actions} actions>, gamma={self.gamma!r})"
@@ -123,6 +124,29 @@ class FiniteMDP(Environment):
         goes_on = ~self.terminated
         first = np.append(0, np.bincount(pair[goes_on], minlength=len(reward)).cumsum())
         return Transitions(first, self.next_state[goes_on], self.probability[goes_on], ending, reward)
+
+
+@dataclasses.dataclass(frozen=True)
+class Tabulated(Environment):
+    """Acts as the FiniteMDP that its `__post_init__` gives to `tabulate`, at its own `gamma` and time limit."""
+
+    _mdp: FiniteMDP = derived()
+
+    def tabulate(self, mdp: FiniteMDP, **attributes: Any) -> None:
+        sizes = {name: getattr(mdp, name) for name in ("n_observations", "n_actions", "available")}
+        vars(self).update(sizes, _mdp=mdp, **attributes)
+
+    def reset(self, noise: Noise) -> Tensor:
+        return self._mdp.reset(noise)
+
+    def step(self, state: Tensor, action: Tensor, noise: Noise) -> tuple[Tensor, Tensor, Tensor]:
+        return self._mdp.step(state, action, noise)
+
+    def observation(self, state: Tensor) -> Tensor:
+        return self._mdp.observation(state)
+
+    def model(self) -> FiniteMDP:
+        return changed(self._mdp, {"gamma": self.gamma, "max_episode_steps": self.max_episode_steps})
 
 
 @dataclasses.dataclass(frozen=True)
@@ -168,11 +192,17 @@ def _array(values: Any) -> np.ndarray:
     return np.asarray(values.detach().cpu() if isinstance(values, Tensor) else values)
 
 
+def _require(sound: np.ndarray, values: np.ndarray, rule: str) -> None:
+    if not sound.all():
+        row = sound.argmin()
+        raise SettingError(f"{rule}, but row {row} is {values.flat[row]}")
+
+
 def _whole(name: str, values: np.ndarray) -> np.ndarray:
     if values.dtype.kind not in "iuf":
         raise SettingError(f"{name} must hold whole numbers, got {values.dtype}")
-    for row in np.flatnonzero(~((values >= 0) & (values < MAX_STATES) & (values == np.floor(values))))[:1]:
-        raise SettingError(f"{name} must hold whole numbers below {MAX_STATES:,}, but row {row} is {values.flat[row]}")
+    sound = (values >= 0) & (values < MAX_STATES) & (values == np.floor(values))
+    _require(sound, values, f"{name} must hold whole numbers below {MAX_STATES:,}")
     return values.astype(np.int64)
 
 
@@ -186,16 +216,15 @@ def _columns(mdp: FiniteMDP) -> dict[str, np.ndarray]:
         if values.shape not in ((), (rows,)) or values.dtype.kind not in "biuf":
             raise SettingError(f"{name} must be a number, or one for each of the {rows:,} transitions")
     columns = {name: np.broadcast_to(values, rows) for name, values in given.items()}
-    for row in np.flatnonzero(~np.isin(columns["terminated"], (0, 1)))[:1]:
-        raise SettingError(f"terminated must be true or false, but row {row} is {columns['terminated'][row]}")
+    _require(np.isin(columns["terminated"], (0, 1)), columns["terminated"], "terminated must be true or false")
     columns["terminated"] = columns["terminated"].astype(bool)
     columns["next_state"] = np.where(columns["terminated"], 0, columns["next_state"])
     for name in "state", "action", "next_state":
         columns[name] = _whole(name, columns[name])
-    for name, low, kind in ("reward", -np.inf, "finite"), ("probability", 0, "finite and at least 0"):
-        values = columns[name] = columns[name].astype(np.float64)
-        for row in np.flatnonzero(~(np.isfinite(values) & (values >= low)))[:1]:
-            raise SettingError(f"{name} must be {kind}, but row {row} is {values[row]}")
+    reward = columns["reward"] = columns["reward"].astype(np.float64)
+    chance = columns["probability"] = columns["probability"].astype(np.float64)
+    _require(np.isfinite(reward), reward, "reward must be finite")
+    _require(np.isfinite(chance) & (chance >= 0), chance, "probability must be finite and at least 0")
     return columns
 
 
@@ -229,8 +258,8 @@ def _grouped(columns: dict[str, np.ndarray], n_states: int, n_actions: int) -> t
             f"next_state {beyond} has no transitions of its own: add them, or mark the way in terminated"
         )
     totals = np.add.reduceat(columns["probability"], first)
-    for pair in np.flatnonzero(np.abs(totals - 1) > TOLERANCE)[:1]:
-        raise SettingError(f"probability sums to {totals[pair]:g} for {name(pair)}, not to 1")
+    if len(wrong := np.flatnonzero(np.abs(totals - 1) > TOLERANCE)):
+        raise SettingError(f"probability sums to {totals[wrong[0]]:g} for {name(wrong[0])}, not to 1")
     columns["probability"] = columns["probability"] / totals[pairs]
     return columns, np.diff(first, append=len(pairs))
 
@@ -239,11 +268,7 @@ def _start(start: Any, n_states: int) -> np.ndarray:
     start = _array(start)
     if start.dtype.kind in "iu" and start.ndim == 0 and 0 <= start < n_states:
         return (np.arange(n_states) == start).astype(np.float64)
-    if (
-        start.dtype.kind in "biuf"
-        and start.shape == (n_states,)
-        and start.min() >= 0
-        and abs(start.sum() - 1) <= TOLERANCE
-    ):
+    is_vector = start.dtype.kind in "biuf" and start.shape == (n_states,)
+    if is_vector and start.min() >= 0 and abs(start.sum() - 1) <= TOLERANCE:
         return start.astype(np.float64) / start.sum(dtype=np.float64)
     raise SettingError(f"start must be a state from 0 to {n_states - 1}, or {n_states:,} probabilities that sum to 1")

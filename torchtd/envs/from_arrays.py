@@ -23,15 +23,18 @@ def read_arrays(P: Any, R: Any) -> tuple[dict[str, Any], np.ndarray]:
         entries = sparse.csr_array(matrix).tocoo()  # by way of CSR, which adds up repeated entries
         state, after, chance = (part[entries.data != 0] for part in (*entries.coords, entries.data))
         where = f" under action {action}" if len(shape) == 3 else ""
-        for row in np.flatnonzero(~(chance >= 0))[:1]:
+        if not (sound := chance >= 0).all():
+            row = sound.argmin()
             raise SettingError(f"P is {chance[row]} from state {state[row]} to {after[row]}{where}")
-        for empty in np.flatnonzero(np.bincount(state, minlength=states) == 0)[:1]:
+        if not (counts := np.bincount(state, minlength=states)).all():
+            empty = counts.argmin()
             raise SettingError(f"P has only zeros from state {empty}{where}: for an end, let the state lead to itself")
         if reward_shape == shape:
             reward = rewards[action][state, after]
         else:
             reward = rewards[0][state, np.full_like(state, action)] if len(reward_shape) == 2 else rewards[0][state]
-        for row in np.flatnonzero(~np.isfinite(reward))[:1]:
+        if not (sound := np.isfinite(reward)).all():
+            row = sound.argmin()
             raise SettingError(f"R is {reward[row]} from state {state[row]} to {after[row]}{where}")
         parts.append((state, np.full_like(state, action), after, chance, reward))
     names = "state", "action", "next_state", "probability", "reward"
@@ -52,7 +55,7 @@ def _matrices(name: str, given: Any) -> tuple[list[Any], tuple[int, ...]]:
         raise SettingError(f"{name} must be an array of numbers, or a list of matrices: {error}") from error
     if len(shapes := {part.shape for part in parts}) != 1:
         raise SettingError(f"{name} must hold matrices of one shape, got {sorted(shapes)}")
-    return parts, (len(parts),) * stacked + parts[0].shape
+    return parts, (len(parts), *parts[0].shape) if stacked else parts[0].shape
 
 
 def _numbers(part: Any) -> Any:

@@ -2,12 +2,11 @@
 
 import copy
 import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from torchtd.config.sweep import Setting
-from torchtd.envs.finite import FiniteMDP
 from torchtd.envs.gymnasium_import import gymnasium
 from torchtd.errors import SettingError
 
@@ -23,14 +22,15 @@ WATCHING = (
 OWN_VERSIONS = {"MountainCarEnv": "td.envs.MountainCar(max_episode_steps=200)", "CartPoleEnv": "td.envs.CartPole()"}
 
 
-def read_task(env: Any, gamma: Setting, start: Any, options: dict[str, Any]) -> FiniteMDP:
+def read_task(env: Any, start: Any, options: dict[str, Any], make_mdp: Callable[..., Any]) -> Any:
+    """`make_mdp` takes the fields of a FiniteMDP."""
     if isinstance(env, str):
         try:
             made = gymnasium.make(env, **options)
         except Exception as error:  # a task may raise anything for an option that it does not know
             raise SettingError(f"Gymnasium cannot make {env!r}: {type(error).__name__}: {error}") from error
         with made:
-            return read_task(made, gamma, start, {})
+            return read_task(made, start, {}, make_mdp)
     if not isinstance(env, gymnasium.Env):
         raise SettingError(f"env must be one Gymnasium environment, or an id such as 'FrozenLake-v1'; got {env!r:.80}")
     if options:
@@ -42,7 +42,7 @@ def read_task(env: Any, gamma: Setting, start: Any, options: dict[str, Any]) -> 
     own_start = getattr(task, "initial_state_distrib", None)
     if start is None and own_start is None:
         raise SettingError(f"{name} has no initial_state_distrib: pass start=, a state or a probability for each")
-    mdp = FiniteMDP(**columns, start=own_start if start is None else start, gamma=gamma, max_episode_steps=limit)
+    mdp = make_mdp(**columns, start=own_start if start is None else start, max_episode_steps=limit)
     _try_out(task, name, mdp.start if start is None else None)
     return mdp
 

@@ -1,6 +1,9 @@
 """Walks on a grid that is drawn as text."""
 
 import dataclasses
+import os
+import re
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -8,17 +11,25 @@ import torch
 from torch import Tensor
 
 from torchtd.config.checks import check_count
-from torchtd.config.component import derived, setting
-from torchtd.config.sweep import Setting, values_of
-from torchtd.envs.base import Environment, limit_field
+from torchtd.config.component import derived, option, setting
+from torchtd.config.sweep import Setting, Sweep, changed, values_of
+from torchtd.envs.base import LIMIT_HELP, Environment
 from torchtd.envs.finite import FiniteMDP, check_transitions
-from torchtd.envs.grid_map import read_map
 from torchtd.errors import SettingError
 from torchtd.ops.noise import Noise
 
+SYMBOLS = {".": "open", "#": "wall", "S": "start", "G": "goal", "H": "hole", "C": "cliff"}
+BETWEEN = re.compile(r'[\s,;"]')  # what a person or a spreadsheet puts between cells
+CELL = r'[^\s,;"]'
+# A blank among packed cells, or an empty cell of a spreadsheet.
+BLANK = re.compile(rf'{CELL}{{2}} +{CELL}|{CELL} +{CELL}{{2}}|{CELL}(?:[ "]*[,;\t]){{2}}[\s,;"]*{CELL}')
 OPEN, CLIFF, GOAL, HOLE = range(4)  # what a move lands on; the last two end the episode
 # As (down, right): up, right, down and left, the four diagonals from up and right onwards, and standing still.
 MOVES = np.array([(-1, 0), (0, 1), (1, 0), (0, -1), (-1, 1), (1, 1), (1, -1), (-1, -1), (0, 0)])
+
+
+def _is_file(source: Any) -> bool:
+    return isinstance(source, str | os.PathLike) and os.path.isfile(source)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,17 +41,19 @@ class GridWorld(Environment):
     up, right, down and left.
     """
 
-    map: str = dataclasses.field(default="S.../.#.H/...G", metadata={"help": "a file, or rows of .#SGHC parted by /"})
+    map: str = dataclasses.field(
+        default="S.../.#.H/...G", metadata={"help": "a file, or rows of .#SGHC parted by /", "is_path": _is_file}
+    )
     _: dataclasses.KW_ONLY
-    wind: tuple[int, ...] = dataclasses.field(default=(), metadata={"help": "cells blown upwards from each column"})
-    moves: int = dataclasses.field(default=4, metadata={"help": "4, 8 with diagonals, or 9 with standing still too"})
+    wind: tuple[int, ...] = option((), "cells blown upwards from each column")
+    moves: int = option(4, "4, 8 with diagonals, or 9 with standing still too")
     slip: Setting = setting(0.0, low=0, high=1, help="chance that a move turns a right angle, to either side")
     gust: Setting = setting(0.0, low=0, high=1, help="chance that a wind is one cell stronger or weaker")
     step_reward: Setting = setting(-1.0, help="reward of an ordinary move")
     goal_reward: Setting = setting(-1.0, help="reward of a move onto a goal")
     fall_reward: Setting = setting(-100.0, help="reward of a move into a hole or over a cliff")
     gamma: Setting = setting(1.0, low=0, high=1, help="discount")
-    max_episode_steps: int | None = limit_field()
+    max_episode_steps: int | None = option(None, LIMIT_HELP)
     grid: np.ndarray = derived()  # the symbol at each [row, column]
     cells: np.ndarray = derived()  # the row and column of each state
     _starts: Tensor = derived()
@@ -49,15 +62,13 @@ class GridWorld(Environment):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        rows = read_map(self.map)
+        rows = _read_map(self.map)
         grid = np.array(rows).view("U1").reshape(len(rows), -1)
         wind = _wind(self.wind, *grid.shape)
         if self.moves not in (4, 8, 9):
             raise SettingError(f"moves must be 4, 8 or 9, got {self.moves!r}")
         moves, cells = int(self.moves), np.argwhere(np.isin(grid, [".", "S"]))
-        mishaps = tuple(
-            name for name in ("slip", "gust") if any(value != 0 for value in values_of(getattr(self, name)))
-        )
+        mishaps = tuple(name for name in ("slip", "gust") if any(values_of(getattr(self, name))))
         check_transitions(f"a map of {len(cells):,} open cells", len(cells) * moves * 3 ** len(mishaps))
         vars(self).update(
             map="/".join(rows),  # so that a saved run does not depend on a file
@@ -71,6 +82,16 @@ class GridWorld(Environment):
             _landings=torch.from_numpy(_landings(grid, cells, MOVES[:moves], wind, mishaps).astype(np.int32)),
             _mishaps=mishaps,
         )
+
+    def _init_deferred(self) -> None:
+        """Keep each map and not its path, also while a sweep defers the rest."""
+        sources = values_of(self.map)
+        maps = tuple("/".join(_read_map(one)) if _is_file(one) else one for one in sources)
+        if not isinstance(self.map, Sweep):
+            vars(self).update(map=maps[0])
+        elif any(map(_is_file, sources)):
+            labels = self.map.labels or tuple(map(str, sources))
+            vars(self).update(map=changed(self.map, {"values": maps, "labels": labels}))
 
     def on_grid(self, values: Any) -> np.ndarray:
         """Lay numbers [..., state] out as [..., row, column], with NaN where a cell is not a state."""
@@ -162,6 +183,42 @@ class DynaMaze(GridWorld):
     step_reward: Setting = _default("step_reward", 0.0)
     goal_reward: Setting = _default("goal_reward", 1.0)
     gamma: Setting = _default("gamma", 0.95)
+
+
+def _read_map(source: Any) -> list[str]:
+    """The rows, all of one length."""
+    is_file = _is_file(source)
+    if isinstance(source, list | tuple) and all(isinstance(row, str) for row in source):
+        source = "\n".join(source)
+    if not isinstance(source, str | os.PathLike):
+        raise SettingError(f"map must be text such as 'S../.#G', a list of its rows or a file; got {source!r}")
+    if is_file:
+        name, unit, lines = str(source), "line", _text(source).splitlines()
+    else:
+        name, unit, lines = "map", "row", str(source).strip().replace("/", "\n").splitlines()
+    rows: list[str] = []
+    for number, line in enumerate(lines, 1):
+        row, where = BETWEEN.sub("", line), f"{name}, {unit} {number}"
+        if unknown := re.search(f"[^{''.join(SYMBOLS)}]", row, re.IGNORECASE | re.ASCII):
+            known = ", ".join(f"{symbol} ({meaning})" for symbol, meaning in SYMBOLS.items())
+            hint = "" if is_file else ", or name a file that exists"
+            raise SettingError(f"{where} has the unknown symbol {unknown[0]!r}: draw it with {known}{hint}")
+        if BLANK.search(line):
+            raise SettingError(f"{where} has a blank cell: draw an open one as '.'")
+        if row and rows and len(row) != len(rows[0]):
+            raise SettingError(f"{where} has {len(row)} cells, but the first row has {len(rows[0])}")
+        if row:
+            rows.append(row.upper())
+    if not any("S" in row for row in rows):
+        raise SettingError(f"{name} has no start: mark one or more cells with S")
+    return rows
+
+
+def _text(path: Any) -> str:
+    try:
+        return Path(path).read_text(encoding="utf-8-sig")
+    except (OSError, UnicodeError) as error:
+        raise SettingError(f"cannot read {path} as UTF-8 text: {error}") from error
 
 
 def _wind(wind: Any, height: int, width: int) -> tuple[int, ...]:

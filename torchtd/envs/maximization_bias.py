@@ -5,7 +5,7 @@ import torch
 from torch import Tensor
 
 from torchtd.config.checks import check_count
-from torchtd.config.component import derived, setting
+from torchtd.config.component import derived, option, setting
 from torchtd.config.sweep import Setting
 from torchtd.envs.base import Environment
 from torchtd.envs.finite import FiniteMDP
@@ -24,7 +24,7 @@ class MaximizationBias(Environment):
     Every action in B ends it with a normal reward.
     """
 
-    actions: int = dataclasses.field(default=10, metadata={"help": "number of actions in state B"})
+    actions: int = option(10, "number of actions in state B")
     mean: Setting = setting(-0.1, help="mean of the reward in B")
     std: Setting = setting(1.0, low=0, help="standard deviation of the reward in B")
     _quantiles: Tensor = derived()  # log and cos would round differently on each engine, and a bit can flip a max

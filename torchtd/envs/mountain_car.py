@@ -4,9 +4,9 @@ import math
 import torch
 from torch import Tensor
 
-from torchtd.config.component import setting
+from torchtd.config.component import option, setting
 from torchtd.config.sweep import Setting
-from torchtd.envs.base import Environment, limit_field
+from torchtd.envs.base import LIMIT_HELP, Environment
 from torchtd.ops.noise import Noise
 from torchtd.ops.portable_math import sine
 
@@ -25,7 +25,7 @@ class MountainCar(Environment):
 
     force: Setting = setting(0.001, low=0, help="acceleration by the engine")
     gravity: Setting = setting(0.0025, low=0, help="acceleration by the steepest slope")
-    max_episode_steps: int | None = limit_field()
+    max_episode_steps: int | None = option(None, LIMIT_HELP)
     n_actions = 3
     bounds = ((LEFT_WALL, -TOP_SPEED), (GOAL, TOP_SPEED))
 

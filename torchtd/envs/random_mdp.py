@@ -4,11 +4,10 @@ import numpy as np
 import torch
 
 from torchtd.config.checks import check_count, check_seed
-from torchtd.config.component import setting
+from torchtd.config.component import option, setting
 from torchtd.config.sweep import Setting
-from torchtd.envs.base import limit_field
-from torchtd.envs.finite import MAX_STATES, FiniteMDP, check_transitions
-from torchtd.envs.tabulated import Tabulated
+from torchtd.envs.base import LIMIT_HELP
+from torchtd.envs.finite import MAX_STATES, FiniteMDP, Tabulated, check_transitions
 from torchtd.ops.noise import Noise
 
 
@@ -20,12 +19,12 @@ class RandomMDP(Tabulated):
     are uniform over the simplex.
     """
 
-    states: int = dataclasses.field(default=10, metadata={"help": "number of states"})
-    actions: int = dataclasses.field(default=4, metadata={"help": "number of actions; 0 gives a reward process"})
-    branching: int = dataclasses.field(default=3, metadata={"help": "number of states that an action can lead to"})
-    seed: int = dataclasses.field(default=0, metadata={"help": "which task is drawn"})
+    states: int = option(10, "number of states")
+    actions: int = option(4, "number of actions; 0 gives a reward process")
+    branching: int = option(3, "number of states that an action can lead to")
+    seed: int = option(0, "which task is drawn")
     gamma: Setting = setting(0.9, low=0, high=1, help="discount")
-    max_episode_steps: int | None = limit_field()
+    max_episode_steps: int | None = option(None, LIMIT_HELP)
 
     def __post_init__(self) -> None:
         super().__post_init__()

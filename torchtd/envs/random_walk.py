@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from torchtd.config.checks import check_count
-from torchtd.config.component import derived, setting
+from torchtd.config.component import derived, option, setting
 from torchtd.config.sweep import Setting
 from torchtd.envs.base import Environment
 from torchtd.envs.finite import MAX_STATES, FiniteMDP, check_transitions
@@ -19,9 +19,9 @@ class RandomWalk(Environment):
     The 1000-state walk of Sutton & Barto (2018), example 9.1, is `RandomWalk(1000, rewards=(-1, 1), jump=100)`.
     """
 
-    n: int = dataclasses.field(default=5, metadata={"help": "number of non-terminal states"})
+    n: int = option(5, "number of non-terminal states")
     rewards: tuple[Setting, Setting] = setting((0.0, 1.0), help="rewards of the left and the right exit")
-    jump: int = dataclasses.field(default=1, metadata={"help": "a step lands on one of this many states on each side"})
+    jump: int = option(1, "a step lands on one of this many states on each side")
     start: int = derived()
 
     def __post_init__(self) -> None:

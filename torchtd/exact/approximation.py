@@ -116,6 +116,9 @@ def _error(name: str, caller: str, weights: Any, *task: Any) -> Errors:
     return problem.measure(name)(weights.reshape(-1, count).cpu().double()).view(weights.shape[:-1])
 
 
+error_of = _error
+
+
 def _of_result(name: str, caller: str, result: Result) -> "xarray.DataArray":
     if result.n_actions:
         raise SettingError(f"{caller} measures state values, and this run learnt action values")

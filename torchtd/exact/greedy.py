@@ -12,7 +12,7 @@ from torchtd.exact.chains import chain_values
 from torchtd.exact.graphs import can_reach, layers_without_loops
 from torchtd.exact.linear import eliminate
 from torchtd.exact.model import Model, distances
-from torchtd.exact.visits import Step, by_projecting, by_stepping, for_ever
+from torchtd.exact.occupancy import Step, by_projecting, by_stepping, for_ever
 
 CUT, LATEST_CUT = 1_000, 100_000  # steps, for an episode that can no longer finish
 LATE = 1e-15  # the chance of finishing after the cut, above which those episodes are followed to their end

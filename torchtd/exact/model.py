@@ -8,10 +8,7 @@ from scipy import sparse
 from scipy.sparse import csgraph
 
 from torchtd.envs.task import FiniteTask
-from torchtd.envs.task import task_of as task_of
-from torchtd.policies import Policy
-from torchtd.policies import sees_states as sees_states
-from torchtd.policies import table_by_state as table_by_state
+from torchtd.policies import Policy, table_by_state
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,4 +1,7 @@
-"""How often a task without actions is in each state."""
+"""How often a chain is in each state: within a number of steps, for ever, or as a share in the long run."""
+
+import contextlib
+from collections.abc import Callable, Iterator
 
 import numpy as np
 from scipy import sparse
@@ -6,9 +9,83 @@ from scipy import sparse
 from torchtd.exact import graphs
 from torchtd.exact.linear import bellman_solver
 from torchtd.exact.model import Model
-from torchtd.exact.visits import by_stepping
 
+NEGLIGIBLE = 1e-18  # chance of being in a state
+TOLERANCE = 1e-11  # on the sum of the errors in those chances, at any step
+LEAD_IN, STRIDE, BASIS, MOST_STRIDES = 32, 6, 60, 10**5
+LONGEST = 1e6  # strides, beyond which a sum for ever loses too many digits
 PROBING = 1 - 1e-4  # a discount under which the most visited state of a loop is a common one in the long run too
+
+Step = Callable[[np.ndarray], np.ndarray]  # the chance of being in each state, one step later
+
+
+def by_stepping(step: Step, mass: np.ndarray, steps: int) -> tuple[np.ndarray, np.ndarray]:
+    """The visits, and the chances after the last step."""
+    visits = np.zeros(len(mass))
+    for taken in range(1, steps + 1):
+        visits += mass
+        mass = step(mass)
+        if taken % 8 == 0:
+            mass[np.abs(mass) < NEGLIGIBLE] = 0
+            if not mass.any():
+                break
+    return visits, mass
+
+
+@np.errstate(all="ignore")  # a subspace that is too small may have growing powers
+def by_projecting(step: Step, mass: np.ndarray, steps: int) -> tuple[np.ndarray, np.ndarray]:
+    """The same, in fewer steps where episodes last: their chances soon keep to a subspace of few dimensions."""
+    strides = max(steps - LEAD_IN, 0) // STRIDE
+    visits, mass = by_stepping(step, mass, steps - strides * STRIDE)
+    if BASIS < strides < MOST_STRIDES:
+        for basis, stride, first, outside in _subspaces(step, mass):
+            terms, power = first[:, None], stride
+            while terms.shape[1] < strides:
+                terms, power = np.hstack([terms, power @ terms])[:, :strides], power @ power
+            # Each term leaves out its last coefficient times `outside`, and a chain never enlarges what was left out.
+            if np.abs(terms[-1]).sum() * outside <= TOLERANCE:
+                later = by_stepping(step, _chances(basis, terms.sum(1)), STRIDE)[0]
+                return visits + later, _chances(basis, stride @ terms[:, -1])
+    later, mass = by_stepping(step, mass, strides * STRIDE)
+    return visits + later, mass
+
+
+def for_ever(step: Step, mass: np.ndarray) -> np.ndarray | None:
+    """All the visits, in a chain that is sure to end; None where a projection cannot give them accurately."""
+    visits, mass = by_stepping(step, mass, LEAD_IN)
+    for basis, stride, first, outside in _subspaces(step, mass):
+        with contextlib.suppress(np.linalg.LinAlgError):
+            total = np.linalg.solve(np.eye(len(first)) - stride, first)
+            if abs(total[-1]) * outside <= TOLERANCE and np.abs(total).max() < LONGEST * first[0]:
+                return visits + by_stepping(step, _chances(basis, total), STRIDE)[0]
+    return None if mass.any() else visits
+
+
+def _subspaces(step: Step, mass: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray, float]]:
+    """Ever larger subspaces for the chances at every STRIDE-th step, by Arnoldi's method.
+
+    Each comes as a basis; a stride and `mass` in that basis; and how much of its last vector a stride takes outside it.
+    The long products use einsum, whose rounding does not depend on the number of threads.
+    """
+    basis, projected = np.empty((BASIS, len(mass))), np.zeros((BASIS + 1, BASIS))
+    rest = mass
+    scale = length = np.sqrt(np.square(mass).sum())
+    for size in range(1, BASIS + 1):
+        if not length:
+            return
+        rest = basis[size - 1] = rest / length
+        for _ in range(STRIDE):
+            rest = step(rest)
+        for _ in range(2):  # the second pass removes the first one's rounding
+            parts = np.einsum("vs,s->v", basis[:size], rest)
+            rest -= np.einsum("vs,v->s", basis[:size], parts)
+            projected[:size, size - 1] += parts
+        projected[size, size - 1] = length = np.sqrt(np.square(rest).sum())
+        yield basis[:size], projected[:size, :size], scale * np.eye(size)[0], np.abs(rest).sum()
+
+
+def _chances(basis: np.ndarray, coefficients: np.ndarray) -> np.ndarray:
+    return np.einsum("vs,v->s", basis, coefficients).clip(0)
 
 
 def long_run_shares(chain: Model, limit: int | None) -> np.ndarray:

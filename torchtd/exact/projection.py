@@ -18,10 +18,9 @@ from torchtd.exact.chains import chain_values
 from torchtd.exact.linear import bellman_solver
 from torchtd.exact.measures import Measure, by_group, distance, weighted_error
 from torchtd.exact.model import Model
-from torchtd.exact.occupancy import long_run_shares
+from torchtd.exact.occupancy import NEGLIGIBLE, long_run_shares
 from torchtd.exact.spans import Array, Span, dense, feature_matrix, is_partition, require_room, scaled_rows
 from torchtd.exact.values import MAX_HORIZON
-from torchtd.exact.visits import NEGLIGIBLE
 from torchtd.features.predict import AT_ONCE, values_at
 from torchtd.rules.targets import deciding_settings, target_of
 from torchtd.step.job import Components

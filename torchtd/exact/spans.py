@@ -8,7 +8,7 @@ from scipy import sparse
 
 from torchtd.errors import SettingError
 from torchtd.features.base import DenseFeatures, Features, encode, vectors_of
-from torchtd.ops.devices import repeated
+from torchtd.ops.devices import CPU, repeated
 
 Array = Any  # dense or sparse
 
@@ -21,7 +21,7 @@ MOST_SCALING = 1e6
 
 
 def feature_matrix(features: Features, obs: np.ndarray, count: int) -> Array:
-    features = repeated(features, len(obs), torch.float64, torch.device("cpu"))
+    features = repeated(features, len(obs), torch.float64, CPU)
     if features.sparse:
         active = encode(features, torch.from_numpy(obs), count).numpy()
         rows = np.arange(len(obs)).repeat(active.shape[1])

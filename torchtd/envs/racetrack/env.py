@@ -17,7 +17,7 @@ from torchtd.envs.finite import FiniteMDP
 from torchtd.envs.racetrack import track_files
 from torchtd.envs.racetrack.physics import ACCELERATIONS, ANY_SPEED, COAST, CRASHED, FINISHED, RULE_SETS, Physics
 from torchtd.envs.racetrack.tables import EVENT_BITS, MAX_STATES_IN_ALL, Tables, explore
-from torchtd.envs.racetrack.track_sources import TRACKS, captured, name_of
+from torchtd.envs.racetrack.track_files import TRACKS, captured, is_path, name_of
 from torchtd.envs.racetrack.tracks import DRAWINGS, START, notebook_track, random_tracks
 from torchtd.envs.task import Transitions
 from torchtd.errors import SettingError
@@ -36,7 +36,9 @@ class Racetrack(Environment):
     `track` as text, so that a saved run does not depend on it.
     """
 
-    track: str | Any = option("notebook", f"a track file, or one of {', '.join(TRACKS)}")
+    track: str | Any = dataclasses.field(
+        default="notebook", metadata={"help": f"a track file, or one of {', '.join(TRACKS)}", "is_path": is_path}
+    )
     rules: str = option(None, "the rule set (default: notebook on its own track, else barto)", choices=RULE_SETS)
     slip: Setting = setting(None, low=0, high=1, help="chance that the acceleration is lost")
     observe: str = choice("state", "position", help="position and velocity, or position alone (not Markov)")

@@ -82,7 +82,7 @@ class Ground:
         new_right = (right + ACCELERATIONS[:, 1]).clip(self.rights[0], self.rights[-1])
         velocity, stalled = self.velocity(new_up, new_right), (new_up == 0) & (new_right == 0)
         if self.physics.stall == "creep":
-            return velocity + stalled * len(self.rights)
+            return np.where(stalled, velocity + len(self.rights), velocity)
         if self.physics.stall == "ignore":
             return np.where(stalled & (self.cells[place] == ROAD), self.velocity(up, right), velocity)
         return velocity

@@ -1,9 +1,10 @@
-"""Reads a map from the text of a track file, in any of the formats that circulate."""
+"""Reads a map from a file or an array, in any of the formats that circulate, by way of the text that a run stores."""
 
 import collections
 import dataclasses
 import functools
 import itertools
+import os
 import re
 import statistics
 from collections.abc import Mapping
@@ -11,9 +12,11 @@ from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
-from torchtd.envs.racetrack.tracks import FINISH, KINDS, ROAD, START, WALL
+from torchtd.config.sweep import Sweep
+from torchtd.envs.racetrack.tracks import DRAWINGS, FINISH, KINDS, ROAD, START, WALL
 from torchtd.errors import SettingError
 
+TRACKS = ("notebook", *DRAWINGS, "random")
 MAX_SIDE, MAX_CELLS, MAX_BYTES = 2_000, 1_000_000, 32_000_000
 SYMBOLS = {"#": WALL, "@": WALL, "x": WALL, ".": ROAD, "s": START, "f": FINISH, "g": FINISH}
 ZMDP_SETTINGS = {"discount": "gamma", "errorprobability": "slip"}
@@ -33,6 +36,72 @@ class Map(NamedTuple):
     grid: np.ndarray
     settings: dict[str, float]  # that the file itself gives
     lines: list[int]  # of each row
+
+
+class Text(str):
+    """The text of a map, which remembers where it came from."""
+
+    __name__: str
+
+    @classmethod
+    def of(cls, text: str, name: str) -> "Text":
+        named = cls(text)
+        named.__name__ = name
+        return named
+
+
+def name_of(text: str) -> str:
+    return getattr(text, "__name__", "the track text" if "\n" in text else f"track {text!r}")
+
+
+def is_path(track: Any) -> bool:
+    """Whether `captured` would look for a file."""
+    if isinstance(track, str):
+        return not (track in TRACKS or "\n" in track or "\r" in track)
+    return isinstance(track, os.PathLike)
+
+
+def captured(track: Any) -> Any:
+    """A built-in name, or else the text of the map; or a sweep of those."""
+    if isinstance(track, Sweep):
+        tracks = [captured(one) for one in track.values]
+        names = [getattr(one, "__name__", one) for one in tracks]
+        distinct = len(set(names)) == len(names) and not any("\n" in name for name in names)
+        labels = track.labels or (names if distinct else range(len(tracks)))
+        return Sweep(dict(zip(labels, tracks, strict=True)), track.along)
+    if not is_path(track):
+        return track if isinstance(track, str) else Text.of(_array_text(track), "the track array")
+    if isinstance(track, str) and not os.path.exists(os.path.expanduser(track)):
+        if re.fullmatch(r"(?=.*s)(?=.*f)[#.sf]+", track[: 2 * MAX_SIDE], re.IGNORECASE):  # a map of one row
+            return f"{track}\n"
+        raise SettingError(f"track must be a file, or one of {', '.join(TRACKS)}; there is no file {track[:200]!r}")
+    return Text.of(f"{_file_text(track)}\n", os.fspath(track))
+
+
+def _file_text(path: str | os.PathLike[str]) -> str:
+    try:
+        with open(os.path.expanduser(path), encoding="utf-8-sig") as file:
+            return file.read(MAX_BYTES + 1)
+    except (OSError, ValueError) as error:
+        cause = "it is not UTF-8 text" if isinstance(error, UnicodeError) else getattr(error, "strerror", error)
+        raise SettingError(f"cannot read the track {os.fspath(path)!r}: {cause}") from error
+
+
+def _array_text(array: Any) -> str:
+    """The text of rows that are each a string or a sequence of cells."""
+    array = array.to_numpy() if hasattr(array, "to_numpy") else array
+    if hasattr(array, "tolist"):
+        if len(array.shape) == 2:
+            check_size("the track array", *array.shape)
+        array = array.tolist()
+    if not isinstance(array, list | tuple) or not all(isinstance(row, str | list | tuple) for row in array):
+        raise SettingError("track must be a built-in name, a file, the text of a map, or an array [row, column]")
+
+    def text(row: Any) -> str:
+        cells = [str(cell) for cell in row]
+        return ("" if all(len(cell) == 1 for cell in cells) else ",").join(cells)
+
+    return "".join(f"{text(row)}\n" for row in array)
 
 
 def check_size(name: str, rows: int, columns: int) -> None:
@@ -177,8 +246,9 @@ class _Reader:
         width = statistics.mode(widths[::-1])
         for line, length in zip(self.lines, widths, strict=True):
             if length != width:
-                hint = " (spaces are road here, at the end of a line too)" * (self._meaning(" ") == ROAD)
-                hint += ". If it is a title or a note, remove it" * (line is self.lines[0] and not self.declared)
+                hint = " (spaces are road here, at the end of a line too)" if self._meaning(" ") == ROAD else ""
+                if line is self.lines[0] and not self.declared:
+                    hint += ". If it is a title or a note, remove it"
                 self.fail(line, f"the rows have {width} cells, but this one has {length}{hint}")
         if self.declared and self.declared[1:] != (len(rows), width):
             line, height, length = self.declared
@@ -200,8 +270,9 @@ class _Reader:
         unknown = sorted(symbol for symbol in counts if self._meaning(symbol) is None)
         example = dict(zip(unknown, KINDS if len(unknown) > 1 else ["road"], strict=False))
         text = ",".join(f"{symbol}={meaning}" for symbol, meaning in example.items())
+        more = ", ..." if len(found) > 8 else ""
         return (
-            f"The map has {', '.join(found[:8])}{', ...' * (len(found) > 8)}. Say which symbols are wall, road, start "
+            f"The map has {', '.join(found[:8])}{more}. Say which symbols are wall, road, start "
             f"or finish in this map, in the form legend={example!r} or --legend {text!r}"
         )
 

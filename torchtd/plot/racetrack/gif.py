@@ -14,13 +14,12 @@ from PIL import Image
 from torchtd.config.checks import check_count, check_kind
 from torchtd.envs import Racetrack
 from torchtd.errors import SettingError
-from torchtd.plot.racetrack.cars import Cars
 from torchtd.plot.racetrack.maps import by_state, draw_map, map_size
-from torchtd.plot.racetrack.paths import CAR
+from torchtd.plot.racetrack.paths import CAR, Cars
 from torchtd.policies import greedy
 from torchtd.results.result import Result
 
-FRAMES_A_MOVE, FRAME_MS, DPI = 3, 40, 80
+FRAMES_PER_MOVE, FRAME_MS, DPI = 3, 40, 80
 MOST_CARS, MOST_MOVES = 10_000, 1_000
 
 
@@ -65,9 +64,9 @@ def _frames(
     for snapshot in np.linspace(0, 1.25 * len(snapshots), moves).astype(int).clip(max=len(snapshots) - 1):
         move = cars.move(greedy(torch.from_numpy(by_state(env, snapshots[snapshot])[cars.state])).numpy())
         title.set_text(titles[snapshot])
-        for frame in range(1, FRAMES_A_MOVE + 1):
-            at = move.begin + (move.end - move.begin) * frame / FRAMES_A_MOVE + spread
-            crashed = move.crashed & (frame == FRAMES_A_MOVE)
+        for frame in range(1, FRAMES_PER_MOVE + 1):
+            at = move.begin + (move.end - move.begin) * frame / FRAMES_PER_MOVE + spread
+            crashed = move.crashed & (frame == FRAMES_PER_MOVE)
             driving.set_data(*at[~crashed].T)
             crashing.set_data(*at[crashed].T)
             canvas.restore_region(background)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -10,11 +11,10 @@ from matplotlib.figure import Figure
 
 from torchtd.config.checks import check_kind, check_seed
 from torchtd.envs import Racetrack
-from torchtd.envs.racetrack.physics import MOVED
+from torchtd.envs.racetrack.physics import COAST, CRASHED, MOVED
 from torchtd.envs.task import observed
 from torchtd.episodes.episodes import Episodes
 from torchtd.errors import SettingError
-from torchtd.plot.racetrack.cars import Cars, Move
 from torchtd.plot.racetrack.maps import draw_map, map_size
 from torchtd.plot.style import new_figure
 from torchtd.policies import Policy, table_by_state
@@ -23,6 +23,32 @@ CAR = "#d55e00"
 MOST_EPISODES, PAGE_WIDTH = 64, 13  # inches
 LINES, SLIPPING_CARS, MOST_MOVES = 8, 60, 1_000
 CROSS = {"marker": "x", "linestyle": "none", "color": "black", "markersize": 4}
+
+
+class Move(NamedTuple):
+    begin: np.ndarray  # [car, x or y]
+    end: np.ndarray
+    crashed: np.ndarray
+    restarts: np.ndarray  # after the finish, or a crash that sends the car back
+
+
+class Cars:
+    """They begin on the start cells in turn, and race again when they finish."""
+
+    def __init__(self, env: Racetrack, count: int, seed: int, slip: float) -> None:
+        self._env, self._slip = env, slip
+        self._starts, self._random = np.count_nonzero(env.start), np.random.default_rng(seed)
+        self.state = np.linspace(0, self._starts - 1, count).round().astype(np.int64)
+
+    def move(self, weights: np.ndarray) -> Move:
+        """Each car takes an action in proportion to its `weights`, [car, action]."""
+        count, total = len(self.state), weights.cumsum(1)
+        action = (total <= self._random.random((count, 1)) * total[:, -1:]).sum(1)
+        action[self._random.random(count) < self._slip] = COAST
+        begin, (end, event, after) = self._env.states[self.state, :2], self._env.landings(self.state, action)
+        restarts = after < 0
+        self.state = np.where(restarts, self._random.integers(self._starts, size=count), after)
+        return Move(begin[:, ::-1], end[:, ::-1], event == CRASHED, restarts)
 
 
 def episodes(
