@@ -15,6 +15,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from torchtd.config.component import Component
@@ -34,7 +35,7 @@ OUTSIDE_MODULES = frozenset(
     {"time", "posix", "nt", "io", "_io", "mmap", "resource", "gc", "select", "_socket", "_ssl", "_sqlite3", "_ctypes"}
     | {"_random", "_uuid", "_queue", "_multiprocessing", "_posixsubprocess"}
 )
-OUTSIDE_FUNCTIONS = frozenset({"now", "utcnow", "today", "input", "start_new_thread"})
+OUTSIDE_FUNCTIONS = frozenset({"now", "utcnow", "today", "input", "fromfile", "start_new_thread"})
 COMPILED_METHODS = (types.MethodDescriptorType, types.ClassMethodDescriptorType, types.WrapperDescriptorType)
 
 
@@ -71,7 +72,7 @@ class Watch:
             yield
             return
         calls = _Calls()
-        with without_collection(), _profiling(calls.note):
+        with without_collection(), _profiling(calls.note), calls:
             yield
         self._steps += 1
         fault, earlier, self._snapshot = self._fault(calls), self._snapshot, None
@@ -96,7 +97,7 @@ class Watch:
             return f"changes Python state, in `{name}`"
         if not self._snapshot or calls.ran.keys() != self._ran.keys():
             return "runs different Python code each time"
-        for item, name, holder in self._snapshot.callables:
+        for item, name, holder in self._snapshot.code_like:
             # The profiler shows only built-in functions, and only where Python code calls them.
             shown = isinstance(item, types.BuiltinFunctionType) and self._snapshot.is_namespace(holder)
             if not shown and (outside := _outside(item)):
@@ -104,12 +105,23 @@ class Watch:
         return ""
 
 
-class _Calls:
+class _Calls(TorchFunctionMode):
     """The user's code that runs in this thread, with the libraries' code that it calls."""
 
     def __init__(self) -> None:
+        super().__init__()
         self.ran: dict[int, Code] = {}
         self.outside: str | None = None
+
+    def __torch_function__(self, func: Any, kinds: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if isinstance(func, types.FunctionType):
+            return func(*args, **(kwargs or {}))
+        profiler = sys.getprofile()
+        sys.setprofile(None)  # most of a recording's calls are made within operators, and none of those is the user's
+        try:
+            return func(*args, **(kwargs or {}))
+        finally:
+            sys.setprofile(profiler)
 
     def note(self, frame: types.FrameType, event: str, called: Any) -> None:
         if event == "call":
@@ -129,14 +141,19 @@ def _package(module: str | None) -> str:
 
 
 def _outside(function: Any) -> str | None:
-    """The name of a compiled function whose answer may depend on something that no snapshot holds."""
+    """The name of a compiled function or iterator whose answer may depend on something that no snapshot holds."""
     if isinstance(function, types.BuiltinFunctionType):
         name, owner = function.__name__, function.__self__
         module = function.__module__ or _compiled_in(owner if isinstance(owner, type) else type(owner), name)
-    else:
+    elif "cython_function" in type(function).__name__:
+        name, module = function.__name__, function.__globals__["__name__"]
+    elif isinstance(function, type):
+        return None
+    elif callable(function):
         name, module = type(function).__name__, _compiled_in(type(function), "__call__")
-        if "cython_function" in name:
-            name, module = function.__name__, function.__module__
+    else:  # an iterator. The standard library's hold their place within themselves
+        name, module = type(function).__name__, _compiled_in(type(function), "__next__")
+        return None if _package(module or "builtins") in sys.stdlib_module_names else f"{module}.{name}"
     package = _package(module or "builtins")
     if package in TRUSTED or name == "fspath":
         return None

@@ -65,12 +65,14 @@ class Snapshot:
         self._find_slots()
         self._names: set[str] = set()
         self._globals: dict[int, dict[str, Any]] = {}
+        self._codes: set[int] = set()
         for code, variables in ran:
+            self._codes.add(id(code))
             words = [constant for constant in code.co_consts if isinstance(constant, str)]  # as for `getattr`
             self._names.update(code.co_names, words, [code.co_name, variables.get("__package__") or ""])
             self._globals[id(variables)] = variables
         imported = [sys.modules[name] for name in self._names if name in sys.modules]
-        self.callables: list[Held] = []
+        self.code_like: list[Held] = []  # whatever can be called or iterated
         self.components: list[Component] = []
         self._readings: list[tuple[Held, _Reading]] = []
         self._walk([Held(root, type(root).__name__, None) for root in (*imported, *self._globals.values(), subject)])
@@ -100,19 +102,32 @@ class Snapshot:
             held = waiting.pop()
             # A Cython function leads to all the globals of its module, few of which it calls.
             in_library = type(held.holder) is dict and "__spec__" in held.holder and not self.is_namespace(held.holder)
-            if callable(held.item) and not in_library:
-                self.callables.append(held)
+            if (callable(held.item) or hasattr(type(held.item), "__next__")) and not in_library:
+                self.code_like.append(held)
             if id(held.item) in seen:
                 continue
             seen.add(id(held.item))
             if issubclass(type(held.item), Component):
                 self.components.append(held.item)
             reading = self._read(held.item)
-            self._readings.append((held, reading))
+            if type(held.item) not in (
+                types.BuiltinFunctionType,
+                types.MethodType,
+                tuple,
+                frozenset,
+                property,
+                staticmethod,
+            ):  # none can change
+                self._readings.append((held, reading))
             for place, part in enumerate(reading.parts):
-                if not issubclass(type(part), NOT_ENTERED):
+                if self._enters(part):
                     name = reading.names[place] if place < len(reading.names) else held.name
                     waiting.append(Held(part, name, held.item))
+
+    def _enters(self, item: Any) -> bool:
+        if type(item) is types.FunctionType:  # one of torch's decorators may stand before a function that ran
+            return id(item.__code__) in self._codes or item.__globals__.get("__name__", "").startswith("torch.")
+        return not issubclass(type(item), NOT_ENTERED)
 
     def _read(self, item: Any) -> _Reading:
         kind = type(item)  # `isinstance` would wake a lazy proxy
@@ -138,17 +153,16 @@ class Snapshot:
         return _any_object(item)
 
     def _named(self, variables: dict[str, Any], prefix: str = "") -> _Reading:
-        names = sorted(self._names.intersection(variables))
+        names = sorted(variables.keys() & self._names)
         return _Reading([prefix + name for name in names], [variables[name] for name in names])
 
     def _class(self, kind: type) -> _Reading:
-        attributes = {}
-        for base in reversed(kind.__mro__):
-            for name, value in vars(base).items():
-                # torchtd's own code looks up a component's members, and its names are not among ours.
-                if name in self._names or (issubclass(kind, Component) and not name.startswith("__")):
-                    attributes[f"{base.__name__}.{name}"] = value
-        return _Reading(list(attributes), list(attributes.values()))
+        members = vars(kind)
+        if issubclass(kind, Component):  # torchtd's own code looks up its members, and those names are not among ours
+            names = [name for name in members if not name.startswith("__") or name in self._names]
+        else:
+            names = sorted(members.keys() & self._names)
+        return _Reading([f"{kind.__name__}.{name}" for name in names], [*map(members.get, names), *kind.__bases__])
 
     def _tensor(self, tensor: Tensor) -> Any:
         """Its bytes, since a write through NumPy or `.data` leaves its version as it was."""

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchtd.config.checks import check_count, check_seed
+from torchtd.config.checks import check_count, check_flag, check_seed
 from torchtd.config.component import require_single
 from torchtd.engines.purity import ADVICE, Impure, OperatorMode, Watch
 from torchtd.envs import base
@@ -32,6 +32,7 @@ def check_env(env: Environment, *, steps: int = 200, seed: int = 0, fused: bool 
     `model()`, and with `fused` that the fused engine can compile the step. More `steps` reach further into the task.
     """
     steps, seed = check_count("steps", steps, 20_000), check_seed("seed", seed)
+    check_flag("fused", fused)
     with checking(env):
         base.validate_env(env)
         require_single(env, "check_env")
