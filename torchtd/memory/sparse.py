@@ -1,6 +1,7 @@
 """Weights of which each value sums a few, those of a table or of sparse binary features, and their trace."""
 
-from collections.abc import Callable, Sequence
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
 
 import torch
 from torch import Tensor
@@ -29,6 +30,17 @@ class SparseWeights(Weights):
 
     def read(self, obs: Tensor, action: Tensor | None = None) -> Tensor:
         return ordered_sum(self.at(self.index(obs, action)))
+
+    @contextlib.contextmanager
+    def adding(self, obs: Tensor, action: Tensor | None, by: Tensor) -> Iterator[None]:
+        if self._pending is not None or not self.state.shared:
+            self.add(obs, action, by=by)
+            yield
+            return
+        index = self.visit(obs, action)
+        self._push(index, self.column(by), self._active())
+        yield
+        self._settle(index)
 
     def terms(self, obs: Tensor, action: Tensor | None = None) -> tuple[Tensor, Tensor]:
         index = self.index(obs, action)

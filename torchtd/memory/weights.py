@@ -80,8 +80,14 @@ class Weights:
 
     def add_with_correction(self, obs: Tensor, by: Tensor, next_obs: Tensor, correction: Tensor, where: Tensor) -> None:
         """The two terms of gradient TD. The `correction`, added in `where`, must vanish at the fixed point."""
-        self.add(obs, by=by)
-        self.add(next_obs, by=correction, where=where)
+        with self.adding(obs, None, by):
+            self.add(next_obs, by=correction, where=where)
+
+    @contextlib.contextmanager
+    def adding(self, obs: Tensor, action: Tensor | None, by: Tensor) -> Iterator[None]:
+        """`add`, as one update with what the block adds. Shared weights are then rounded once, and not twice."""
+        self.add(obs, action, by=by)
+        yield
 
     def share(self, obs: Tensor, action: Tensor | None = None) -> Tensor:
         """What a visit that is made now counts for: 1, unless other environments visit the same entry of a table."""

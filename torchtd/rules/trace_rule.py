@@ -70,9 +70,10 @@ class _TrueOnline(Trace):
         self, t: Transition, alpha: Tensor, decay: Tensor, error: Tensor, value: Tensor, following: Tensor
     ) -> None:
         self._z.mark(t.obs, t.action, 1 - alpha * self._z.read(t.obs, t.action))
-        if self._expected:
-            drift = value - self._expected.get()
-            self._expected.set(torch.where(t.done, 0, following))
-            self._values.add(t.obs, t.action, by=-alpha * drift)
-            error = error + drift
-        self._z.update(alpha * error, decay)
+        if self._expected is None:
+            self._z.update(alpha * error, decay)
+            return
+        drift = value - self._expected.get()
+        with self._values.adding(t.obs, t.action, -alpha * drift):
+            self._z.update(alpha * (error + drift), decay)
+        self._expected.set(torch.where(t.done, 0, following))
