@@ -19,9 +19,7 @@ from .exact import optimum as optimum
 from .exact import solve as solve
 from .exact.approximation import FixedPoint as FixedPoint
 from .exact.approximation import fixed_point as fixed_point
-from .exact.approximation import projected_error as projected_error
 from .exact.approximation import stationary as stationary
-from .exact.approximation import value_error as value_error
 from .features import Aggregate as Aggregate
 from .features import DenseFeatures as DenseFeatures
 from .features import Features as Features
@@ -41,6 +39,8 @@ from .policies import Fixed as Fixed
 from .policies import Policy as Policy
 from .policies import Softmax as Softmax
 from .policies import Uniform as Uniform
+from .results.approximation import projected_error as projected_error
+from .results.approximation import value_error as value_error
 from .results.result import Result as Result
 from .results.storage import load as load
 from .results.storage import save as save
