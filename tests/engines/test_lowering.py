@@ -19,6 +19,7 @@ from torchtd.engines.fused.llvm import compiler
 from torchtd.engines.fused.lower import step
 from torchtd.engines.fused.lower.aten import lowering_for
 from torchtd.engines.fused.recent import Recent
+from torchtd.engines.fused.record import events
 from torchtd.engines.fused.record.recorder import record
 from torchtd.errors import OutOfRange
 from torchtd.ops.state import State
@@ -288,6 +289,16 @@ def test_a_step_is_lowered_once_for_any_large_table(monkeypatch):
     check(lambda x, y, i, j: [first[i * j] + x], rtol=0, atol=0)
     monkeypatch.setattr(step, "_lower", None)
     check(lambda x, y, i, j: [second[i * j] + x], rtol=0, atol=0)
+
+
+def test_what_an_empty_tensor_happens_to_hold_is_not_part_of_a_step():
+    def function(x, y, i, j):
+        return [assigned(torch.empty_like(x), ..., y), torch.add(x, y, out=torch.empty(x.shape))]
+
+    first, second = (record(Once(function, 2), lowering_for) for _ in range(2))
+    assert second.repeats(first)
+    befores = [event.before for event in first.events if isinstance(event, events.Adopt)]
+    assert [before.count_nonzero() for before in befores] == [0, 0]
 
 
 def test_a_step_that_differs_is_never_taken_for_an_earlier_one():

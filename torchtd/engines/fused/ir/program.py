@@ -58,6 +58,7 @@ class Program:
         self._effects: list[list[int]] = [[] for _ in range(LANES)]
         self._known: dict[tuple[Kind, torch.dtype, tuple[int, ...], int], int] = {}
         self._constants: dict[int, Any] = {}
+        self._by_bits: dict[tuple[int, torch.dtype], Value] = {}  # the constants, which are asked for often
         self._below: dict[int, int] = {}  # values known to lie in 0 .. n - 1
 
     def op(self, kind: Kind, dtype: torch.dtype, *args: "Value", version: int = 0, lane: int | None = None) -> "Value":
@@ -92,7 +93,8 @@ class Program:
     def appends(self) -> Counter[ListArrays]:
         """The most keys that one step can add to each list."""
         counts: Counter[ListArrays] = Counter()
-        for op in self.ops:
+        for number in self._effects[0]:
+            op = self.ops[number]
             if isinstance(op.kind, kinds.Append):
                 lists = op.kind.lists
                 most = min(counts[lists] + self._most_rounds(op), lists.size)
@@ -114,8 +116,10 @@ class Program:
             bits = number = (int(number) - low) % 256**dtype.itemsize + low  # it wraps around
         else:
             raise CannotFuse(f"{number} is not a {dtype}")
-        value = self.op(kinds.Const(bits), dtype)
-        self._constants[value.number] = number
+        value = self._by_bits.get((bits, dtype))
+        if value is None:
+            value = self._by_bits[bits, dtype] = self.op(kinds.Const(bits), dtype)
+            self._constants[value.number] = number
         return value
 
     def constant(self, value: "Value") -> Any:

@@ -16,9 +16,8 @@ from torchtd.engines.purity import OperatorMode
 from torchtd.errors import CannotFuse
 from torchtd.ops import primitives
 
-IGNORES_VALUES = frozenset(
-    {"zeros_like", "ones_like", "full_like", "empty_like", "new_zeros", "new_ones", "new_full", "new_empty"}
-)
+UNINITIALISED = frozenset({"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided"})
+IGNORES_VALUES = UNINITIALISED | {"zeros_like", "ones_like", "full_like", "new_zeros", "new_ones", "new_full"}
 
 # Takes an operator and its plain name, and raises CannotFuse if the next stage does not know it
 OperatorCheck = Callable[[Any, str], object]
@@ -68,6 +67,8 @@ class _Operators(OperatorMode):
             before = whole_storage(target).clone()
             tape.note(events.Adopt(tape.own(target, traced=True), before))
         result = func(*args, **kwargs)
+        if name in UNINITIALISED:
+            result.zero_()  # or two tapes of one step would differ
         outputs = tensors_in([result])
         traced = traced and outputs[0].numel() > 0
         for output in outputs:
