@@ -1,11 +1,21 @@
 """Powers and logarithms from +, -, * and /, which round alike on every engine and in any batch. torch's own do not."""
 
 import math
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
 MOST_HALVINGS = 62
+
+
+def polynomial(x: Any, coefficients: Sequence[float]) -> Any:
+    """c[0] + c[1] * x + c[2] * x**2 + ..., by Horner's rule, for a tensor or for the fused engine's numbers."""
+    *lower, total = coefficients
+    for coefficient in reversed(lower):
+        total = total * x + coefficient
+    return total
 
 
 def exp2_neg(times: Tensor) -> Tensor:
@@ -26,9 +36,8 @@ def log2(number: Tensor) -> Tensor:
         large = number >= 2.0**power
         number, whole = torch.where(large, number * 2.0**-power, number), torch.where(large, whole + power, whole)
     ratio = (number - 1) / (number + 1)
-    series = torch.zeros_like(number)
-    for order in range(33 if number.dtype == torch.float64 else 15, 0, -2):  # of the inverse hyperbolic tangent
-        series = 1 / order + series * (ratio * ratio)
+    orders = range(1, 34 if number.dtype == torch.float64 else 16, 2)
+    series = polynomial(ratio * ratio, [1 / order for order in orders])  # of the inverse hyperbolic tangent
     return whole + ratio * series * (2 / math.log(2))
 
 
@@ -46,9 +55,5 @@ def _series(angle: Tensor, reach: float, first: int) -> Tensor:
     last = first + 2
     while reach ** (last + 2 - first) / math.factorial(last + 2) > torch.finfo(angle.dtype).eps / 4:
         last += 2
-    square = angle * angle
-    *lower, top = [(-1) ** (power // 2) / math.factorial(power) for power in range(first, last + 1, 2)]
-    total = square * top + lower.pop()
-    for coefficient in reversed(lower):
-        total = total * square + coefficient
-    return total
+    coefficients = [(-1) ** (power // 2) / math.factorial(power) for power in range(first, last + 1, 2)]
+    return polynomial(angle * angle, coefficients)

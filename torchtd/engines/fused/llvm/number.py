@@ -16,6 +16,7 @@ from torchtd.engines.fused.llvm.types import (
     Typed,
     constant,
 )
+from torchtd.ops.portable_math import polynomial
 
 
 class Format(NamedTuple):
@@ -65,6 +66,9 @@ class Number:
     def convert(self, instruction: str, element: Type) -> "Number":
         return Number(self.code, self.code.convert(instruction, self.value, element))
 
+    def __rmul__(self, other: float) -> "Number":
+        return self.like(other) * self
+
     def __neg__(self) -> "Number":
         return Number(self.code, self.code.let(self.value.type, f"fneg {self.value}"))
 
@@ -94,10 +98,7 @@ class Number:
     def series(self, coefficient: Callable[[int], float], reach: float) -> "Number":
         """The sum of coefficient(n) * self**n, up to the terms that are lost beside 1 where |self| <= reach."""
         count = next(n for n in range(2, 99) if abs(coefficient(n)) * reach**n < 2.0 ** -(self.format.digits + 2))
-        total = self.like(coefficient(count - 1))
-        for power in reversed(range(count - 1)):
-            total = total * self + coefficient(power)
-        return total
+        return polynomial(self, [coefficient(power) for power in range(count)])
 
 
 class Cell:

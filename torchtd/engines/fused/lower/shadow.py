@@ -84,9 +84,8 @@ class Shadows:
     def read(self, tensor: Tensor) -> np.ndarray:
         where = places(tensor)
         if not self.is_traced(tensor):
-            return map_values(
-                lambda number: self.program.const(number, tensor.dtype), np.array(tensor.tolist(), dtype=object)
-            )
+            numbers = np.array(tensor.tolist(), dtype=object)
+            return map_values(lambda number: self.program.const(number, tensor.dtype), numbers)
         store = self._store(tensor)
         if type(store) is Registers:
             return np.asarray(store.values[where], dtype=object)
