@@ -5,12 +5,17 @@ import platform
 from typing import Any
 
 from torchtd.config.axes import Axis
+from torchtd.config.checks import check_choice, check_count
 from torchtd.config.component import sweeps_in
 from torchtd.config.grid import Grid
+from torchtd.config.sweep import values_of
+from torchtd.envs.base import MAX_STEPS
 from torchtd.errors import SettingError
 from torchtd.results.files import Json
 from torchtd.results.options import Options
-from torchtd.results.serialize import Describer, Rebuilder, labels_json
+from torchtd.results.serialize import Describer, Rebuilder, Unloaded, labels_json
+from torchtd.results.warm_start import Start
+from torchtd.rules import Rule
 from torchtd.step.job import Components
 
 # It goes up when the files, or the meaning of the saved state, change. migration.py says what then becomes of old runs.
@@ -42,8 +47,8 @@ class Description:
         check_format(saved)
         grid = Grid([_axis(fields, rebuild) for fields in saved["axes"]])
         settings = Components(**rebuild.each(saved["settings"]))
-        _check_axes(settings, grid)
-        options = None if saved["options"] is None else Options(**rebuild.each(saved["options"]))
+        _check_settings(settings, grid)
+        options = None if saved["options"] is None else _options(rebuild.each(saved["options"]))
         return cls(settings, grid, options, saved.get("extends", False), saved["format"])
 
 
@@ -65,7 +70,21 @@ def _axis(fields: dict[str, Any], rebuild: Rebuilder) -> Axis:
     return Axis(fields["name"], values, tuple(fields["path"]), fields["splits"], members)
 
 
-def _check_axes(settings: Components, grid: Grid) -> None:
+def _options(fields: dict[str, Any]) -> Options:
+    """`Options` checks the rest of its fields itself."""
+    check_choice("unit", fields["unit"], ("step", "episode"))
+    check_count("budget", fields["budget"], MAX_STEPS)
+    if not isinstance(fields["start"], Start | None):
+        raise SettingError("its start is not a set of weights")
+    return Options(**fields)
+
+
+def _check_settings(settings: Components, grid: Grid) -> None:
+    if not grid.axes or not grid.size:
+        raise SettingError("it has no learners")
+    for rule in values_of(settings.rule):
+        if not isinstance(rule, Rule | Unloaded):
+            raise SettingError(f"{rule!r} is not a rule")
     lengths = {sweep.path: len(axis.values) for axis in grid.axes for sweep in axis.sweeps}
     for path, sweep, _ in sweeps_in(settings):
         if lengths.get(path) != len(sweep.values):

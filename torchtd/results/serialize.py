@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from torchtd import envs, features, policies, rules, schedules
-from torchtd.config.component import Component, given_fields, given_parts, walk
+from torchtd.config.component import Component, given_fields, given_parts, sweeps_in, walk
 from torchtd.config.sweep import Sweep, changed, plain, values_of
 from torchtd.errors import SettingError, warn
 from torchtd.results.warm_start import Start
@@ -157,20 +157,25 @@ class Rebuilder:
 def _make(name: str, fields: dict[str, Any]) -> Component:
     if name not in BUILT_IN:
         raise SettingError(f"this torchtd has no class {name!r}")
-    try:
-        _refuse_paths(BUILT_IN[name], fields)
-        return BUILT_IN[name](**fields)
-    except SettingError as error:
-        warn(f"{name} is loaded as a description only: {error}")
-        return Unloaded(name, fields)
+    problem = _names_a_file(BUILT_IN[name], fields)
+    # A class keeps a file's contents in place of its path. In format 1, one that held a sweep may not have.
+    if problem and not any(sweeps_in(tuple(fields.values()))):
+        raise SettingError(f"{name}'s {problem}")
+    if not problem:
+        try:
+            return BUILT_IN[name](**fields)
+        except SettingError as error:
+            problem = str(error)
+    warn(f"{name} is loaded as a description only: {problem}")
+    return Unloaded(name, fields)
 
 
-def _refuse_paths(kind: type, fields: dict[str, Any]) -> None:
-    """A class that reads a file keeps its contents in place of its path, so a saved one has no need of a path."""
+def _names_a_file(kind: type, fields: dict[str, Any]) -> str | None:
     for field in given_fields(kind):
         is_path = field.metadata.get("is_path")
         if is_path and any(is_path(value) for value in values_of(fields.get(field.name, field.default))):
-            raise SettingError(f"its {field.name} names a file, and loading reads none outside the run's folder")
+            return f"{field.name} names a file, and loading reads none outside the run's folder"
+    return None
 
 
 def labels_json(labels: Any) -> Any:

@@ -1,0 +1,29 @@
+"""The runs whose folders torchtd 0.1.0 wrote in format 1. Under that release, running this file writes them again."""
+
+import contextlib
+from pathlib import Path
+
+import torchtd as td
+
+FOLDER = Path(__file__).parent / "format-1-runs"
+TASK = td.envs.GridWorld("S./.G", slip=0.2, gamma=0.9)
+COMMON = {"env": TASK, "seeds": 2, "steps": 24, "bins": 4, "max_episode_steps": 5, "engine": "tensor"}
+TRACES = [td.Sarsa(td.Sweep([0.1, 0.5]), lam=0.9), td.NStepSarsa(n=3), td.MonteCarlo()]
+ONE_STEP = [td.QLearning(), td.DoubleQ(), td.DynaQ(), td.MonteCarlo()]
+RUNS = {
+    "traces": COMMON | {"rule": td.Sweep(TRACES)},
+    "shared": COMMON | {"rule": td.Sweep(ONE_STEP), "envs": 3},
+    "biased": COMMON | {"rule": td.Sarsa(lam=0.9), "envs": 3},
+}
+
+
+def stop_halfway(now):
+    if now.bin_ends[0] == 12:
+        raise InterruptedError
+
+
+if __name__ == "__main__":
+    for name, arguments in RUNS.items():
+        td.train(**arguments, out=FOLDER / f"{name}-finished")
+        with contextlib.suppress(InterruptedError):
+            td.train(**arguments, out=FOLDER / f"{name}-unfinished", callback=stop_halfway)
