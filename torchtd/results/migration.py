@@ -9,7 +9,7 @@ from torchtd.results.description import Description
 from torchtd.step.job import Components
 
 # Exact classes, since a subclass may learn in any way.
-ONE_STEP = (rules.DoubleQ, rules.DynaQ)
+ONE_STEP = (rules.DoubleQ, rules.DynaQ, rules.TDC, rules.GTD2)
 ONE_STEP_WITHOUT_TRACE = (
     rules.TD,
     rules.Sarsa,
