@@ -63,6 +63,21 @@ def test_greedy_returns_are_saved_where_they_could_not_be_recomputed(tmp_path):
     assert not isinstance(td.load(tmp_path / "own").settings.env, td.Environment)
 
 
+def test_a_users_task_keeps_its_discount_and_its_available_actions(tmp_path):
+    @dataclasses.dataclass(frozen=True)
+    class Own(td.envs.MaximizationBias):
+        gamma: float = 0.5
+
+    rules = td.Sweep([td.QLearning(), td.Sarsa()])
+    result = td.train(Own(), rules, steps=20, engine="tensor", out=tmp_path / "run")
+    td.save(td.load(tmp_path / "run"), tmp_path / "copy")
+    loaded = td.load(tmp_path / "copy")
+    assert loaded.discounted
+    assert loaded.greedy_return(discounted=True).identical(result.greedy_return(discounted=True))
+    assert loaded.summary.identical(result.summary)
+    assert all(torch.equal(variant.available, Own().available) for variant in loaded.variants)
+
+
 def test_an_earlier_run_is_never_written_over(tmp_path):
     RUNS["functions"](tmp_path)
     before = {path: path.read_bytes() for path in tmp_path.iterdir()}

@@ -4,7 +4,7 @@ import contextlib
 import json
 import os
 import shutil
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -28,7 +28,8 @@ T = TypeVar("T")
 CURVES, SUMMARY, TENSORS, STATE = "curves.nc", "summary.nc", "weights.safetensors", "state.safetensors"
 STAGED = "staged"  # the result's files while they are written
 PLAIN = ("unit", "envs", "update", "engine")  # the result's attributes that JSON holds as they are
-GREEDY = ("greedy_return", "finished")
+# The summary's columns for `greedy_return()` and for `greedy_return(discounted=True)`
+GREEDY, DISCOUNTED = ("greedy_return", "finished"), ("discounted_greedy_return", "discounted_finished")
 
 
 def save(result: Result, out: str | os.PathLike[str]) -> None:
@@ -36,16 +37,6 @@ def save(result: Result, out: str | os.PathLike[str]) -> None:
     check_result(result)
     with claimed(out) as folder:
         write(result, folder, {})
-
-
-@contextlib.contextmanager
-def saving(out: str | os.PathLike[str] | None) -> Iterator[Callable[[Result], None]]:
-    """Claim a folder before a run, and yield the function that writes the run's result into it."""
-    if out is None:
-        yield lambda result: None
-        return
-    with claimed(out) as folder:
-        yield lambda result: write(result, folder, {})
 
 
 def write(result: Result, folder: Path, state: Arrays) -> None:
@@ -111,26 +102,39 @@ def _variant_json(variant: Variant, result: Result, describe: Describer) -> Json
         "arrays": list(variant.arrays),
         "settings": settings,
         "own_acting": variant.own_acting,
+        "discounted": variant.discounted,
     }
 
 
 def _tensors(result: Result) -> Arrays:
     tensors = {} if result.visits is None else {"visits": result.visits}
     if len(result.variants) == 1:
-        return tensors | result.variants[0].arrays
+        return tensors | _variant_tensors(result.variants[0])
     for number, variant in enumerate(result.variants):
-        tensors |= {f"{number}/{name}": array for name, array in variant.arrays.items()}
-        tensors[f"{number}/learners"] = torch.from_numpy(variant.grid.numbers)
+        own = _variant_tensors(variant) | {"learners": torch.from_numpy(variant.grid.numbers)}
+        tensors |= {f"{number}/{name}": array for name, array in own.items()}
     return tensors
+
+
+def _variant_tensors(variant: Variant) -> Arrays:
+    if variant.available is None or is_built_in(variant.settings.env):
+        return variant.arrays
+    return variant.arrays | {"available": variant.available.clone()}  # safetensors refuses one tensor under two names
 
 
 def _summary(result: Result) -> Any:
     """With the greedy returns, if they are known or if a loaded result could not compute them."""
     acting_rules = [variant.settings.rule for variant in result.variants if variant.own_acting]
     rebuildable = is_built_in((result.settings.env, result.settings.features, *acting_rules))
-    if result.greedy_arrays is None and (rebuildable or not result.has_greedy_return()):
-        return result.summary
-    return result.summary.merge(result.greedy_return().reset_coords("finished"), compat="override")
+    if not rebuildable and result.has_greedy_return():
+        result.greedy_return()
+        if all(variant.has_greedy_return() for variant in result.variants if variant.n_actions):
+            result.greedy_return(discounted=True)
+    summary = result.summary
+    for names, rows in (GREEDY, result.greedy_arrays), (DISCOUNTED, result.discounted_arrays):
+        if rows is not None:
+            summary = summary.assign({name: result.label(row) for name, row in zip(names, rows, strict=True)})
+    return summary
 
 
 def load(folder: str | os.PathLike[str]) -> Result:
@@ -191,14 +195,11 @@ def _result(run: Json, tensors: Arrays, curves: Any, summary: Any) -> Result:
     rebuild = Rebuilder(tensors)
     saved = Description.from_json(run, rebuild)
     columns = _by_learner(summary, saved.grid)
-    greedy = np.stack([columns.pop(name) for name in GREEDY]) if GREEDY[0] in columns else None
+    greedy, discounted = _pop_rows(columns, GREEDY), _pop_rows(columns, DISCOUNTED)
     variants = []
     for number, fields in enumerate(run["variants"]):
         own = under(f"{number}/", tensors) if len(run["variants"]) > 1 else tensors
-        settings = Components(**rebuild.each(fields["settings"])) if fields["settings"] else saved.settings
-        grid = saved.grid.part(own["learners"].numpy()) if "learners" in own else saved.grid
-        arrays = {name: own[name] for name in fields["arrays"]}
-        variants.append(Variant(settings, grid, fields["n_actions"], arrays, fields.get("own_acting", False)))
+        variants.append(_variant(fields, own, saved, rebuild))
     return Result(
         **{name: run[name] for name in PLAIN},
         states=run["states"] and list(rebuild(run["states"])),
@@ -211,8 +212,25 @@ def _result(run: Json, tensors: Arrays, curves: Any, summary: Any) -> Result:
         curve_arrays=_by_learner(curves, saved.grid),
         summary_arrays=columns,
         greedy_arrays=greedy,
+        discounted_arrays=discounted,
         visits=tensors.get("visits"),
     )
+
+
+def _variant(fields: Json, tensors: Arrays, saved: Description, rebuild: Rebuilder) -> Variant:
+    return Variant(
+        settings=Components(**rebuild.each(fields["settings"])) if fields["settings"] else saved.settings,
+        grid=saved.grid.part(tensors["learners"].numpy()) if "learners" in tensors else saved.grid,
+        n_actions=fields["n_actions"],
+        arrays={name: tensors[name] for name in fields["arrays"]},
+        own_acting=fields.get("own_acting", False),  # format 1 has none of these three
+        discounted=fields.get("discounted", False),
+        available=tensors.get("available"),
+    )
+
+
+def _pop_rows(columns: dict[str, np.ndarray], names: tuple[str, ...]) -> np.ndarray | None:
+    return np.stack([columns.pop(name) for name in names]) if names[0] in columns else None
 
 
 def _by_learner(data: Any, grid: Grid) -> dict[str, np.ndarray]:
