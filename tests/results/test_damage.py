@@ -116,6 +116,8 @@ EDITS = {
     "no seeds": {"axes.1.values": []},
     "no axes": {"axes": []},
     "shorter sweep": {"settings.rule.fields.alpha.sweep": [0.1]},
+    "a word among numbers": {"settings.rule.fields.alpha.sweep": [0.1, "x"]},
+    "axis without a name": {"axes.0.name": []},
     "another module": {"settings.env": {"class": "antigravity.fly", "fields": {}}},
     "settings as a list": {"settings": []},
     "a number for a rule": {"settings.rule": 3},

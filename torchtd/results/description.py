@@ -64,10 +64,12 @@ def _axis_json(axis: Axis) -> Json:
 
 def _axis(fields: dict[str, Any], rebuild: Rebuilder) -> Axis:
     members = tuple(_axis(member, rebuild) for member in fields["members"])
-    labels = fields["values"]
+    name, labels = fields["name"], fields["values"]
+    if not isinstance(name, str) or not isinstance(labels, list | dict):
+        raise SettingError("an axis needs a name and a list of values")
     # However many seeds these are, nothing lists them before the saved arrays or the free memory have bounded them.
     values = range(*labels["range"]) if isinstance(labels, dict) else rebuild(labels)
-    return Axis(fields["name"], values, tuple(fields["path"]), fields["splits"], members)
+    return Axis(name, values, tuple(fields["path"]), fields["splits"], members)
 
 
 def _options(fields: dict[str, Any]) -> Options:
@@ -85,7 +87,8 @@ def _check_settings(settings: Components, grid: Grid) -> None:
     for rule in values_of(settings.rule):
         if not isinstance(rule, Rule | Unloaded):
             raise SettingError(f"{rule!r} is not a rule")
-    lengths = {sweep.path: len(axis.values) for axis in grid.axes for sweep in axis.sweeps}
+    swept = {member.path: member for axis in grid.axes for member in axis.sweeps}
     for path, sweep, _ in sweeps_in(settings):
-        if lengths.get(path) != len(sweep.values):
+        axis = swept.get(path)
+        if axis is None or len(axis.values) != len(sweep.values) or not (sweep.numeric or axis.splits):
             raise SettingError(f"its axes do not match its sweep of {path[-1]}")
