@@ -15,6 +15,7 @@ gym = pytest.importorskip("gymnasium")
 from gymnasium.envs.toy_text import FrozenLakeEnv  # noqa: E402
 from gymnasium.utils.env_checker import check_env  # noqa: E402
 
+NEWER_TAXI = pytest.mark.skipif(gym.__version__.startswith("1.1."), reason="Gymnasium 1.2 added these options")
 TAXI = next(name for name in gym.registry if name.startswith("Taxi-"))  # its version depends on Gymnasium's
 CLIFF = next(name for name in gym.registry if name.startswith("CliffWalking-"))
 
@@ -83,7 +84,9 @@ def test_cliff_walking_has_gymnasiums_numbers():
     assert (td.solve(theirs, gamma=1).start_value, theirs.max_episode_steps) == (pytest.approx(-13), None)
 
 
-@pytest.mark.parametrize(("name", "options"), [("FrozenLake-v1", {}), (TAXI, {"is_rainy": True})])
+@pytest.mark.parametrize(
+    ("name", "options"), [("FrozenLake-v1", {}), pytest.param(TAXI, {"is_rainy": True}, marks=NEWER_TAXI)]
+)
 def test_values_solve_gymnasiums_table(name, options):
     task, mdp = gym.make(name, **options).unwrapped, FiniteMDP.from_gymnasium(name, **options)
     values = td.solve(mdp).v.numpy()
@@ -169,7 +172,7 @@ def lake(**attributes):
 @pytest.mark.parametrize(
     ("make", "cause"),
     [
-        (lambda: gym.make(TAXI, fickle_passenger=True), "fickle_passenger"),
+        pytest.param(lambda: gym.make(TAXI, fickle_passenger=True), "fickle_passenger", marks=NEWER_TAXI),
         (lambda: gym.wrappers.TransformReward(lake(), abs), "wrapper TransformReward"),
         (Shaped, "reward -0.01 .* P does not list"),
         (Moved, "starts in state 2"),

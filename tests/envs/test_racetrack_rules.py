@@ -159,6 +159,7 @@ def test_a_run_reopens_without_its_file(tmp_path, crash):
     assert abs(td.load(tmp_path / "run").greedy_return() / best - 1).max() < 0.1
 
 
+@pytest.mark.filterwarnings("ignore:the policy never terminates from")  # states that no race reaches
 @pytest.mark.parametrize("observe", ["state", "position"])
 def test_generated_tracks_race_in_one_batch_as_they_do_alone(observe):
     def track(layout):
@@ -170,7 +171,9 @@ def test_generated_tracks_race_in_one_batch_as_they_do_alone(observe):
         alone = td.train(env := track(layout), td.QLearning(), steps=3000)
         assert torch.equal(result.values[place, :, : env.n_observations], alone.values)
         assert result.greedy_return().sel(layout=layout).item() == alone.greedy_return().item()
-        exact = td.evaluate(env, result.policy(layout=layout), max_episode_steps=1000).start_value
+        exact = td.evaluate(env, policy := result.policy(layout=layout), max_episode_steps=1000).start_value
+        if alone.greedy_return()["finished"].item() == 1:
+            exact = td.evaluate(env, policy).start_value
         assert exact == pytest.approx(alone.greedy_return().item(), rel=1e-9)
 
 

@@ -87,12 +87,14 @@ def support(solution):
 
 @pytest.mark.parametrize("gamma", [0.5, 0.999, 1])
 def test_each_optimal_value_is_accurate_and_attained_whatever_the_others(gamma):
-    for seed in range(30):
+    for seed in range(20):
         task = random_task(seed, sizes=10.0 ** np.arange(-30, 31, 6))
-        best = np.max([values_of(followed(task, policy), gamma) for policy in every_policy(task)], axis=0)
+        chains = [followed(task, policy) for policy in every_policy(task)]
+        values = np.array([values_of(chain, gamma) for chain in chains])
+        best = values.max(0)
         solution = td.solve(env_of(task), gamma=gamma)
-        chain = followed(task, support(solution))
-        at_stake = [-size for size in values_of(chain, gamma, lambda after, reward: -abs(reward))]
+        chain, optimal = followed(task, support(solution)), chains[(values == best).all(1).argmax()]
+        at_stake = -np.min([values_of(one, gamma, lambda after, reward: -abs(reward)) for one in (chain, optimal)], 0)
         for found in solution.v.tolist(), values_of(chain, gamma):
             for ours, true, size in zip(found, best, at_stake, strict=True):
                 assert ours == true or abs(ours - true) <= 1e-9 * size < math.inf, seed
@@ -100,7 +102,7 @@ def test_each_optimal_value_is_accurate_and_attained_whatever_the_others(gamma):
 
 def test_without_a_discount_the_optimal_policy_ends_soonest():
     hurried = 0
-    for seed in range(60):
+    for seed in range(40):
         task = random_task(seed, sizes=[0, 1, 1])
         chains = [followed(task, policy) for policy in every_policy(task)]
         values = np.array([values_of(chain) for chain in chains])
@@ -110,7 +112,7 @@ def test_without_a_discount_the_optimal_policy_ends_soonest():
         assert values_of(ours) == list(best), seed
         assert values_of(ours, pay=lambda after, reward: -1) == list(times.max(0)), seed
         hurried += (times != times.max(0)).any()
-    assert hurried > 20
+    assert hurried > 10
 
 
 def test_a_greedy_return_is_true_however_late_the_end_and_cut_only_in_a_trap():

@@ -59,7 +59,7 @@ class Model:
     @functools.cached_property
     def steps_to_end(self) -> np.ndarray:
         """The fewest moves from each state to one that can terminate."""
-        return distances(self.links(), self.ends.any(1))
+        return distances(self.links(), self.ends.sum(1) > 0)
 
     def following(self, policy: Policy | None, task: FiniteTask) -> "Model":
         """The chain that remains under a fixed policy. A task without actions needs none."""

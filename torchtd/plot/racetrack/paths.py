@@ -93,7 +93,7 @@ def racing_line(env: Racetrack, policy: Policy, *, seed: int = 0, figure: Figure
 
     width, height = map_size(env, 5.5, (0.2, 0.45))
     check_kind("policy", policy, Policy, "result.policy()")
-    seed, starts = check_seed("seed", seed), np.count_nonzero(env.start)
+    seed, starts = check_seed("seed", seed), int(np.count_nonzero(env.start))
     rows, columns = (2, 1) if width > 1.5 * height else (1, 2)
     figure = new_figure((width * columns, height * rows)) if figure is None else figure
     for place, (name, driver) in enumerate({"learnt": policy, "optimal": solve(env, gamma=1).policy}.items()):
