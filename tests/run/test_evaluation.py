@@ -178,3 +178,17 @@ def test_dropping_many_steps_gives_one_warning(rule, update, monkeypatch):
     with warnings.catch_warnings(action="error"):
         td.train(chain, rule, steps=7, **options)
         td.train(chain, td.TD(), steps=10, **options | {"update": "step"})
+
+
+def test_a_users_env_keeps_its_discount_and_its_available_actions(tmp_path):
+    @dataclasses.dataclass(frozen=True)
+    class Own(td.envs.FiniteMDP):
+        pass
+
+    moves = {"state": [0, 1], "action": 1, "next_state": 1, "reward": [-1, -4], "terminated": [False, True]}
+    env = Own(**moves, start=0, gamma=0.5, available=[[False, True]] * 2)
+    td.train(env, td.QLearning(), **QUICK, out=tmp_path)
+    for result in td.load(tmp_path), td.train(env, td.QLearning(), **QUICK, keep_values=False):
+        assert result.discounted
+        assert (result.greedy_return().item(), result.greedy_return(discounted=True).item()) == (-5, -3)
+    assert td.load(tmp_path).policy().probabilities.tolist() == [[0, 1], [0, 1]]
