@@ -1,5 +1,6 @@
 """The fused engine against eager torch, on single operators and on random programs of them."""
 
+import contextlib
 import functools
 import subprocess
 import sys
@@ -337,10 +338,10 @@ def test_a_small_network_is_lowered_unless_envs_share_it(envs):
         return nn.Sequential(*hidden, nn.ReLU(), nn.Linear(inputs, outputs))
 
     arguments = {"features": td.Network(layers), "policy": td.Uniform(), "envs": envs, "steps": 20}
-    result, expected = (
-        td.train(td.envs.MountainCar(), td.Sarsa(0.1), **arguments, dtype=torch.float64, engine=engine)
-        for engine in ("auto", "tensor")
-    )
+    train = functools.partial(td.train, td.envs.MountainCar(), td.Sarsa(0.1), **arguments, dtype=torch.float64)
+    with pytest.warns(td.errors.TorchTDWarning, match="sums over the envs") if envs > 1 else contextlib.nullcontext():
+        result = train()
+    expected = train(engine="tensor")
     assert result.engine == ("fused" if envs == 1 else "tensor")
     assert_close(result.weights, expected.weights, rtol=1e-11, atol=1e-13)
 

@@ -207,7 +207,7 @@ class Program:
 
 
 class Value:
-    """The result of an operation, in one of the traced lanes or (None) the same in all. Operands share a dtype."""
+    """The result of an operation, in one of the recorded lanes or (None) the same in all. Operands share a dtype."""
 
     __slots__ = ("dtype", "lane", "number", "program")
 

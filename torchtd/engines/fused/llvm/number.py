@@ -28,7 +28,7 @@ class Format(NamedTuple):
 FORMATS = {F32: Format(I32, 23, 127), F64: Format(I64, 52, 1023)}
 
 
-def _operator(real: str, whole: Type) -> Callable[["Number", "Number | float"], "Number"]:
+def _operator(real: str, whole: str) -> Callable[["Number", "Number | float"], "Number"]:
     return lambda self, other: self.binary(real if self.value.element in FORMATS else whole, other)
 
 

@@ -1,4 +1,4 @@
-"""Catches what a step does outside torch's operators. A kernel would freeze it as it was during the trace."""
+"""Catches what a step does outside torch's operators. A kernel would freeze it as it was when it was recorded."""
 
 from typing import Any
 
