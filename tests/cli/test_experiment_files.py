@@ -53,7 +53,7 @@ def test_each_run_equals_the_same_call_in_python():
 
 def test_rules_are_compared_at_their_best_settings(monkeypatch):
     labels = []
-    monkeypatch.setattr(td.plot, "curves", lambda result, metric, label, ax: labels.append(label))
+    monkeypatch.setattr("torchtd.plot.comparison.curves", lambda result, metric, label, ax: labels.append(label))
     Path("x.toml").write_text(f"seeds = 9\n{TD}alpha = [0, 0.3, 0.01]\n[[rule]]\nname = 'monte-carlo'")
     assert main(["run", "x.toml", "--engine", "tensor"]) == 0
     assert [label.split()[0] for label in labels] == ["td", "monte-carlo"]

@@ -1,11 +1,12 @@
 """Numbers from results. A learner that diverged or got stuck makes its setting's number NaN, and is never left out."""
 
 from torchtd.analysis.estimates import difference, estimate, tolerance
-from torchtd.analysis.scores import curve, failed, metrics, score, table
-from torchtd.analysis.selection import Choice, best, sensitivity
+from torchtd.analysis.scores import curve, failed, metrics, score, stalled, table
+from torchtd.analysis.selection import Choice, Choices, best, sensitivity
 
 __all__ = [
     "Choice",
+    "Choices",
     "best",
     "curve",
     "difference",
@@ -14,6 +15,7 @@ __all__ = [
     "metrics",
     "score",
     "sensitivity",
+    "stalled",
     "table",
     "tolerance",
 ]

@@ -1,15 +1,17 @@
 """One number for each learner, and a table of their means."""
 
+import contextlib
 from collections.abc import Hashable, Mapping
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
 from torchtd.analysis.intervals import blocks, centre
+from torchtd.analysis.tasks import ERRORS, task_of, with_tasks
 from torchtd.config.axes import Axis
 from torchtd.config.checks import check_choice
 from torchtd.config.sweep import plain
-from torchtd.errors import SettingError
+from torchtd.errors import SettingError, warn
 from torchtd.results.result import Result, check_result
 from torchtd.step.curves import MEANS
 
@@ -19,9 +21,12 @@ if TYPE_CHECKING:
 
 Scores: TypeAlias = "Result | xarray.DataArray"
 
-ERRORS = ("rms", "ve", "pbe")
-RETURNS = ("return", "greedy_return")
+DISCOUNTED = "discounted_greedy_return"
+GREEDY = ("greedy_return", DISCOUNTED)
+RETURNS = ("return", *GREEDY)
 REPEATS = ("seed", "dataset")
+FINISHING = 0.99  # the share of greedy episodes that must end, for the cut of the others to count for little
+STALLED_AFTER = 20  # times the length of a learner's episodes
 
 
 def failed(result: Result) -> "xarray.DataArray":
@@ -30,47 +35,99 @@ def failed(result: Result) -> "xarray.DataArray":
     return result.summary["diverged"] | result.summary["stuck"]
 
 
+def stalled(result: Result) -> "xarray.DataArray":
+    """Which learners stopped finishing episodes before a step budget ran out.
+
+    The unfinished episode of such a learner is more than 20 times as long as its latest episodes. It is also 20 times
+    as long as its mean episode, or else it takes up half of the run.
+    """
+    names = [name for name in ("length", "return") if name in metrics(result)]
+    found = np.zeros(result.grid.size, bool)
+    if result.unit != "step" or not names:
+        return result.label(found)
+    array, budget = result.curve_arrays[names[0]], result.bin_ends[-1]
+    for block in blocks(*array.shape):
+        rows, episodes = array[block], result.summary_arrays["episodes"][block] / result.envs
+        last = _last(~np.isnan(rows))
+        idle = budget - result.bin_ends[last]
+        with np.errstate(all="ignore"):
+            if names[0] == "length":  # the episodes' lengths can show what a wide bin hides
+                idle = np.fmax(idle, budget - episodes * np.fmax.reduce(rows, 1))
+            mean = (budget - idle) / episodes
+        latest = rows[np.arange(len(rows)), last] if names[0] == "length" else mean
+        found[block] = (idle > STALLED_AFTER * latest) & (idle > np.minimum(STALLED_AFTER * mean, budget / 2))
+    return result.label(found & (_time_limits(result, found) > budget / 2))  # a shorter one ends such an episode
+
+
 def metrics(result: Result) -> list[str]:
-    """The names of the curves that have one number a bin."""
+    """The names of the curves that have one number per bin."""
     check_result(result)
     return [name for name, array in result.curve_arrays.items() if array.ndim == 2]
 
 
 def curve(result: Result, metric: str | None = None) -> "xarray.DataArray":
-    """One recorded curve. The default is an error ("rms", "ve" or "pbe") if one was recorded, or else the first."""
-    names = metrics(result)
-    if not names:
-        raise SettingError("this run recorded no curve with one number a bin")
-    metric = metric or next(name for name in (*ERRORS, *names) if name in names)
-    check_choice("metric", metric, names)
-    return result.curves[metric]
+    """One recorded curve. The default is an error ("rms", "ve" or "pbe") if one was recorded, or else the first.
+
+    Where a discounted task gives every episode the same return, the default is "length".
+    """
+    if metric is None or not metrics(result):
+        metric = _first_curve(result)
+        if metric == "return" and result.discounted and "length" in metrics(result):
+            metric = "length" if _is_constant(result.curve_arrays["return"]) else metric
+    check_choice("metric", metric, metrics(result))
+    return with_tasks(result.curves[metric], result) if metric in ERRORS else result.curves[metric]
+
+
+def default_metric(result: Result) -> str:
+    """The first curve, unless that is the undiscounted return of control on a discounted task.
+
+    A task such as the cart pole, which has no model and pays the same for every step, keeps its return. That orders
+    episodes as any discount does, and needs no further episodes to be played.
+    """
+    metric, arrays = _first_curve(result), result.curve_arrays
+    if metric != "return" or not (result.n_actions and result.discounted):
+        return metric
+    if "length" in arrays and not any(variant.has_greedy_return() for variant in result.variants):
+        return metric if _is_constant(arrays["return"], per=arrays["length"]) else DISCOUNTED
+    return DISCOUNTED
 
 
 def score(result: Result, metric: str | None = None, over: str | None = "final") -> "xarray.DataArray":
-    """One number a learner, or NaN if it diverged or got stuck.
+    """One number per learner, or NaN if it diverged or got stuck. One that stalled has no return or length.
 
     Args:
-        metric: A recorded curve, or "greedy_return".
+        metric: A recorded curve, "greedy_return" or "discounted_greedy_return". The default is an error if one was
+            recorded, or else the first curve. On a discounted task, "discounted_greedy_return" replaces "return".
         over: "final" is the curve's last point, and "mean" its mean over the run. For returns and lengths, both
             pass over bins in which no episode ended. None keeps the whole curve.
     """
-    if metric == "greedy_return" and metric not in metrics(result):
-        return result.greedy_return().drop_vars("finished").where(~failed(result))
-    points, lost = curve(result, metric), failed(result)
+    lost = failed(result)
+    if over is not None:
+        check_choice("over", over, ("final", "mean"))
+        if metric is None and (metric := default_metric(result)) == DISCOUNTED and over == "mean":
+            warn(
+                f"over='mean' has no effect: on a discounted task the default score is {DISCOUNTED!r}, which is of the "
+                "final policy. Name a curve, such as 'return' or 'length', for its mean over the run"
+            )
+    if metric in GREEDY and metric not in metrics(result):
+        return _greedy_score(result, metric == DISCOUNTED).rename(metric).where(~lost)
+    points = curve(result, metric)
     if over is None:
         return points.where(~lost) if lost.any() else points
-    check_choice("over", over, ("final", "mean"))
     array, widths = result.curve_arrays[str(points.name)], np.diff(result.bin_ends, prepend=0).astype(np.float64)
     numbers = np.empty(len(array))
     for block in blocks(*array.shape):
         rows, present = array[block], ~np.isnan(array[block]) | (points.name not in MEANS)
         if over == "final":
-            numbers[block] = rows[np.arange(len(rows)), -1 - present[:, ::-1].argmax(1)]
+            numbers[block] = rows[np.arange(len(rows)), _last(present)]
         else:
             with np.errstate(all="ignore"):
                 numbers[block] = np.where(present, rows, 0) @ widths / (present @ widths)
+    if points.name in MEANS:
+        lost = lost | stalled(result)
     numbers[lost.values.ravel()] = np.nan
-    return result.label(numbers).rename(points.name).assign_attrs(kind=over)
+    scores = points.isel({result.unit: 0}, drop=True).copy(data=numbers.reshape(lost.shape))
+    return scores.assign_attrs(kind=over)
 
 
 def table(result: Result) -> "pandas.DataFrame":
@@ -78,18 +135,70 @@ def table(result: Result) -> "pandas.DataFrame":
     import pandas
     import xarray
 
-    shown = [name for name in metrics(result) if name not in ("length", "episodes")]
+    names = metrics(result)
     means: dict[str, Any] = {name: result.summary[name] for name in ("steps", "episodes")}
-    means |= {f"final {name}": score(result, name) for name in shown}
+    means |= {f"final {name}": score(result, name) for name in names if name not in ("length", "episodes")}
     if result.has_greedy_return():
-        means["greedy return"] = score(result, "greedy_return")
+        greedy = result.greedy_return().reset_coords("finished").where(~failed(result))
+        means |= {"greedy return": greedy["greedy_return"], "finished": greedy["finished"]}
+    if names and default_metric(result) == DISCOUNTED:
+        with contextlib.suppress(SettingError):  # the weights or the environment may be gone
+            means["discounted greedy return"] = score(result, DISCOUNTED)
+    counts = result.summary[["diverged", "stuck"]]
+    if result.unit == "step" and set(MEANS) & set(names):
+        counts["stalled"] = stalled(result)
     repeats = result.dims[-1]
-    columns = xarray.Dataset(means).mean(repeats, skipna=False)
-    columns = columns.merge(result.summary[["diverged", "stuck"]].sum(repeats))
+    columns = xarray.Dataset(means).mean(repeats, skipna=False).merge(counts.sum(repeats))
     if len(result.dims) == 1:
         return pandas.DataFrame({name: [column.item()] for name, column in columns.items()})
     frame = columns.to_dataframe(result.dims[:-1]).reset_index()
     return frame[[*(name for name in frame if name not in columns.data_vars), *columns.data_vars]]
+
+
+def _first_curve(result: Result) -> str:
+    names = metrics(result)
+    if not names:
+        raise SettingError("this run recorded no curve with one number per bin")
+    return next(name for name in (*ERRORS, *names) if name in names)
+
+
+def _greedy_score(result: Result, discounted: bool) -> "xarray.DataArray":
+    """A policy that loops at a cost has no undiscounted score: where it is cut, it could beat one that finishes."""
+    try:
+        greedy = result.greedy_return(discounted=discounted)
+    except SettingError as error:
+        if discounted:
+            raise SettingError(f"there is no {DISCOUNTED} to score by, so name another metric: {error}") from error
+        raise
+    returns, finished = greedy.values.ravel(), greedy["finished"].values.ravel()
+    if not (discounted and result.discounted) and result.summary_arrays["episodes"].any():  # or the task has no end
+        looping = (returns < 0) & (finished < FINISHING)
+        returns = np.where(looping & np.isinf(_time_limits(result, looping)), np.nan, returns)
+    return result.label(returns)
+
+
+def _time_limits(result: Result, wanted: np.ndarray) -> np.ndarray:
+    """The time limit of each learner that is wanted, or else infinity."""
+    limits, learners = np.full(len(wanted), np.inf), np.flatnonzero(wanted)
+    if len(learners):
+        for group in result.grid.groups(learners, ("env",), ("max_episode_steps",)):
+            settings = result.grid.pick(result.settings, int(learners[group[0]]))
+            limits[learners[group]] = task_of(settings, None)["max_episode_steps"] or np.inf
+    return limits
+
+
+def _last(present: np.ndarray) -> np.ndarray:
+    """The place of each row's last True, or the row's end if it has none."""
+    return present.shape[1] - 1 - present[:, ::-1].argmax(1)
+
+
+def _is_constant(array: np.ndarray, per: np.ndarray | None = None) -> bool:
+    """Whether a curve, or its ratio to another, has one value in all the bins in which it has any."""
+    low = high = np.nan
+    for block in blocks(*array.shape):
+        rows = array[block] if per is None else array[block] / per[block]
+        low, high = np.fmin.reduce(rows, None, initial=low), np.fmax.reduce(rows, None, initial=high)
+    return bool(np.isclose(low, high, rtol=1e-6, atol=0))
 
 
 def by_run(scores: Scores, metric: str | None, over: str | None) -> "xarray.DataArray":
@@ -104,9 +213,10 @@ def by_run(scores: Scores, metric: str | None, over: str | None) -> "xarray.Data
     if not data.size:
         raise SettingError("scores is empty")
     repeats = [dim for dim in data.dims if dim in REPEATS]
-    data = (
-        data.transpose(..., repeats[-1]) if repeats else data.drop_vars("seed", errors="ignore").expand_dims("seed", -1)
-    )
+    if repeats:
+        data = data.transpose(..., repeats[-1])
+    else:
+        data = data.drop_vars("seed", errors="ignore").expand_dims("seed", -1)
     return data.assign_coords({dim: data[dim] for dim in data.dims if dim not in data.coords})
 
 
@@ -133,7 +243,8 @@ def merit(data: "xarray.DataArray", statistic: str, better: str | None) -> "xarr
 
 def settings_of(data: "xarray.DataArray") -> dict[str, Hashable]:
     """The axis along which each swept setting varies. The settings of a random search share one."""
-    return {str(name): axis.dims[0] for name, axis in data.coords.items() if axis.ndim == 1 and name not in REPEATS}
+    labels = {str(name): axis for name, axis in data.coords.items() if name not in (*REPEATS, "tied")}
+    return {name: axis.dims[0] for name, axis in labels.items() if axis.ndim == 1}
 
 
 def searches(data: "xarray.DataArray") -> list[Hashable]:
@@ -144,8 +255,8 @@ def searches(data: "xarray.DataArray") -> list[Hashable]:
 
 
 def select(data: "xarray.DataArray", coordinates: Mapping[str, Any]) -> "xarray.DataArray":
-    for name in coordinates.keys() - set(data.dims[:-1]):
+    if unknown := coordinates.keys() - set(data.dims[:-1]):
         known = ", ".join(map(str, data.dims[:-1])) or "none"
-        raise SettingError(f"{name} is not a swept axis of these scores, which have {known}")
+        raise SettingError(f"{min(unknown)} is not a swept axis of these scores, which have {known}")
     places = {name: Axis(name, data[name].values.tolist()).place(plain(value)) for name, value in coordinates.items()}
     return data.isel(places)

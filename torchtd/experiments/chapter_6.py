@@ -63,8 +63,8 @@ def example_6_5(folder: Path, progress: bool | None) -> Tables:
     exploring = td.evaluate(env, td.EpsilonGreedy(0.1).fixed(best.q))
     quantities: dict[str, tuple[xarray.DataArray | float, float]] = {
         "episodes in 8,000 steps": (total, 170),
-        "steps an episode, in the last 1,000 steps": (1000 / (total - episodes.sel(step=7000)), 17),
-        "steps an episode, ε-greedy on the optimal values": (-exploring.start_value, 17),
+        "steps per episode, in the last 1,000 steps": (1000 / (total - episodes.sel(step=7000)), 17),
+        "steps per episode, ε-greedy on the optimal values": (-exploring.start_value, 17),
         "shortest path": (-best.start_value, 15),
     }
     return {"episodes": compared(quantities)}

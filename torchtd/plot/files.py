@@ -9,6 +9,7 @@ from matplotlib.figure import Figure
 from torchtd import analysis
 from torchtd.analysis.scores import searches, settings_of
 from torchtd.envs import Racetrack
+from torchtd.errors import SettingError
 from torchtd.features import Features
 from torchtd.plot import learning_curves, racetrack, sweeps
 from torchtd.plot.style import label_of
@@ -34,7 +35,12 @@ def write_pictures(result: Result, folder: Path) -> None:
 
 
 def _write_scores(result: Result, folder: Path) -> None:
-    scores = analysis.score(result)
+    if len(result.dims) == 1:
+        return
+    try:
+        scores = analysis.score(result)
+    except SettingError:  # a discounted task whose weights or environment are gone
+        return
     swept = [name for name in settings_of(scores) if name not in searches(scores) and scores[name].size > 1]
     for name in swept:
         with picture(folder / f"against-{_file_name(name)}.png") as figure:

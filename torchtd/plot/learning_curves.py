@@ -1,6 +1,7 @@
 """Learning curves."""
 
 import math
+from collections.abc import Hashable
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -23,6 +24,7 @@ from torchtd.plot.lines import (
 )
 from torchtd.plot.style import finish
 from torchtd.results.result import Result
+from torchtd.step.curves import MEANS
 
 
 def curves(
@@ -37,7 +39,7 @@ def curves(
 ) -> Axes:
     """A curve for each combination of settings. Of more than 100, 100 evenly spread ones are drawn.
 
-    A line is dotted where some learners have no number, and its label counts those that diverged or got stuck.
+    A line is dotted where some learners have no number, and its label counts those that diverged, got stuck or stalled.
 
     Args:
         result: A Result, or an array of curves such as `analysis.difference(..., over=None)` gives.
@@ -52,8 +54,7 @@ def curves(
     data = data.transpose(..., unit, data.dims[-1])
     count = math.prod(data.shape[:-2])
     interval, notes = band_for(data, count, statistic, band)
-    kinds = ("diverged", "stuck") if isinstance(result, Result) else ()
-    failures = {kind: result.summary[kind].values.sum(-1) for kind in kinds}
+    failures = _failures(result, data.name) if isinstance(result, Result) else {}
     ax, x, runs = axes_for(ax, data, count), data[unit].values, data.shape[-1]
     ax.update_datalim([(x[0], 0), (x[-1], 0)], updatey=False)  # the whole budget, though every line may stop short
     lines = lines_of(ax, data, data.dims[:-2])
@@ -80,6 +81,14 @@ def curves(
     counts = [f"{total.sum():,} of {total.size * runs:,} {kind}" for kind, total in failures.items() if total.any()]
     finish(ax, unit, score_name(data), *notes, "; ".join([*counts, *([OFF_SCALE] if beyond.any() else [])]))
     return ax
+
+
+def _failures(result: Result, metric: Hashable) -> dict[str, np.ndarray]:
+    """How many of each setting's learners failed in each way."""
+    flags = {kind: result.summary[kind] for kind in ("diverged", "stuck")}
+    if metric in MEANS:
+        flags["stalled"] = analysis.stalled(result)
+    return {kind: flag.values.sum(-1) for kind, flag in flags.items()}
 
 
 def _filled(middle: np.ndarray, points: np.ndarray, statistic: str) -> np.ndarray:

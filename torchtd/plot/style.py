@@ -15,6 +15,7 @@ from matplotlib.figure import Figure
 NAMES = {"alpha": "α", "beta": "β", "lam": "λ", "gamma": "γ", "epsilon": "ε", "sigma": "σ"}
 NAMES |= {"rms": "RMS error", "ve": "root value error", "pbe": "root projected Bellman error"}
 NAMES |= {"length": "episode length", "greedy_return": "greedy return"}
+NAMES |= {"discounted_greedy_return": "discounted greedy return"}
 PALETTE = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")  # Okabe and Ito's, less yellow
 COLUMN = (4.8, 3.4)  # inches. Shrunk to a journal's column, the text is 7 points high
 PAGE = (7, 4.5)

@@ -10,7 +10,8 @@ from matplotlib.axes import Axes
 
 from torchtd import analysis
 from torchtd.analysis.intervals import centre
-from torchtd.analysis.scores import ERRORS, Scores, searches, settings_of, single_scores
+from torchtd.analysis.scores import Scores, searches, settings_of, single_scores
+from torchtd.analysis.tasks import ERRORS, task_axes
 from torchtd.config.checks import check_choice
 from torchtd.errors import SettingError
 from torchtd.plot.lines import (
@@ -30,6 +31,7 @@ from torchtd.plot.style import add_notes, finish, name_of, name_ticks, scale_for
 
 FAILED = "×: a learner diverged, got stuck or has no score"
 TUNED = "the best was chosen on these same runs"
+ARROWS = {(False, False): "neither", (True, False): "min", (False, True): "max", (True, True): "both"}
 MOST_MARKED = 30  # points of a line
 MOST_BARS = 100
 MOST_STACKED = 8  # crosses
@@ -57,14 +59,16 @@ def error(
 
     Args:
         scores: A Result, which is scored by `analysis.score(result, metric, over)`, or one number for each learner.
-        best: Settings that take their best value at each point, or True for all but `x`.
+        best: Settings that take their best value at each point, or True for all but `x` and those that make the task.
         statistic, band: As in `curves`.
         better: "higher" or "lower", which `best` needs unless the metric is a return or an error.
     """
     data = single_scores(scores, metric, over)
     along = _axis_of(data, "x", x)
     others = [str(dim) for dim in data.dims[:-1] if dim != along]
-    tuned = others if best is True else [best] if isinstance(best, str) else list(best or ())
+    if best is True:
+        best = [name for name in others if name not in task_axes(data)]
+    tuned = [best] if isinstance(best, str) else list(best or ())
     for name in tuned:
         check_choice("best", name, others)
     kept = [name for name in others if name not in tuned]
@@ -145,19 +149,23 @@ def heatmap(
         painted = ax.imshow(middle, origin="lower", aspect="auto", interpolation="nearest", **colouring)
         name_ticks(ax.xaxis, data[x].values.tolist(), MOST_NUMBERED)
         name_ticks(ax.yaxis, data[y].values.tolist())
-        for row, column in np.argwhere(~lost) if max(middle.shape) <= MOST_NUMBERED else ():
-            dark = np.dot(painted.to_rgba(middle[row, column])[:3], (0.3, 0.59, 0.11)) < 0.5
-            ink: dict[str, Any] = {"color": "white" if dark else "black", "fontsize": "x-small"}
-            ax.text(column, row, f"{middle[row, column]:.3g}", ha="center", va="center", **ink)
+        if max(middle.shape) <= MOST_NUMBERED:
+            _number_cells(ax, middle, painted.to_rgba(middle))
     if lost.any():
         ax.plot(across[lost], up[lost], "x", color="0.3", markersize=np.clip(150 / max(middle.shape), 1, 5))
     below, above = (middle < painted.norm.vmin).any(), (middle > painted.norm.vmax).any()
-    bar = ax.figure.colorbar(painted, ax=ax, extend=("neither", "min", "max", "both")[below + 2 * above])
+    bar = ax.figure.colorbar(painted, ax=ax, extend=ARROWS[below, above])
     bar.set_label(score_name(data, tuned), parse_math=False)
     ax.set_xlabel(name_of(x), parse_math=False)
     ax.set_ylabel(name_of(y), parse_math=False)
     add_notes(ax, [*band_for(data, 1, statistic, None)[1], FAILED if lost.any() else "", TUNED if tuned else ""])
     return ax
+
+
+def _number_cells(ax: Axes, numbers: np.ndarray, colours: np.ndarray) -> None:
+    for row, column in np.argwhere(~np.isnan(numbers)):
+        ink = "white" if colours[row, column, :3] @ (0.3, 0.59, 0.11) < 0.5 else "black"
+        ax.text(column, row, f"{numbers[row, column]:.3g}", ha="center", va="center", color=ink, fontsize="x-small")
 
 
 def _crosses(ax: Axes, at: np.ndarray, colour: Any) -> None:
@@ -181,10 +189,7 @@ def _colouring(data: xarray.DataArray, middle: np.ndarray, limits: tuple[float, 
     high = usual_top(data, np.atleast_2d(middle))
     if is_difference(data):
         reach = high or np.abs(finite).max() or 1
-        colours, (low, high) = "RdBu_r" if data.name in ERRORS else "RdBu", limits or (-reach, reach)
+        colours, (low, high) = "RdBu", limits or (-reach, reach)
     else:
-        colours, (low, high) = (
-            "viridis_r" if data.name in ERRORS else "viridis",
-            limits or (finite.min(), high or finite.max()),
-        )
-    return {"cmap": colours, "vmin": low, "vmax": high}
+        colours, (low, high) = "viridis", limits or (finite.min(), high or finite.max())
+    return {"cmap": f"{colours}_r" if data.name in ERRORS else colours, "vmin": low, "vmax": high}

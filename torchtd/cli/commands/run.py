@@ -8,15 +8,15 @@ from typing import Any
 
 import torchtd as td
 from torchtd.cli.common import add_import, add_oversight, is_begun, oversight, report, resumable
-from torchtd.cli.comparison import Comparison
 from torchtd.cli.experiment_file import BUDGETS, TRAIN_KEYS, Run, read_experiment
 from torchtd.cli.flags import add_options
 from torchtd.cli.options import TRAINING
 from torchtd.cli.output import add_output, folder_for, folder_name, stacked
-from torchtd.cli.parser import Parser
+from torchtd.cli.parser import Parser, path
 from torchtd.cli.registry import PARTS, Imports
 from torchtd.results.files import reading
-from torchtd.results.folders import claimed, held
+from torchtd.results.folders import claimed
+from torchtd.results.lock import held
 from torchtd.results.serialize import is_built_in
 from torchtd.results.tables import write_csv
 
@@ -34,13 +34,13 @@ COPY, CALL = "experiment.toml", "experiment.json"  # the file, and where and wit
 
 def main(argv: Sequence[str]) -> None:
     parser = Parser("run", DESCRIPTION, usage="torchtd run FILE [options]")
-    parser.add_argument("file", type=Path, metavar="FILE", help="the experiment, in TOML")
+    parser.add_argument("file", type=path, metavar="FILE", help="the experiment, in TOML")
     add_import(parser)
     add_options(parser, TRAINING)
     add_output(parser, "the file's out, or runs/FILE")
     add_oversight(parser)
     arguments = parser.read(argv)
-    file, imports = arguments["file"].expanduser(), Imports.only(arguments.get("import", ()))
+    file, imports = arguments["file"], Imports.only(arguments.get("import", ()))
     flags = {name: arguments.pop(name) for name in TRAIN_KEYS if name in arguments}
     experiment = read_experiment(file, file.parent, imports, flags)
     arguments = experiment.defaults | arguments
@@ -74,6 +74,8 @@ def _has_begun(folder: Path) -> bool:
 
 
 def _carry_out(runs: list[Run], folder: Path, arguments: Mapping[str, Any], imports: Imports) -> None:
+    from torchtd.plot.comparison import Comparison  # matplotlib is slow to load
+
     tables, comparison = {}, Comparison()
     with resumable(folder, arguments, imports, _has_begun), oversight(arguments, imports) as shared:
         for run in runs:
@@ -87,7 +89,7 @@ def _carry_out(runs: list[Run], folder: Path, arguments: Mapping[str, Any], impo
             print(f"{run.name}: ", end="", flush=True)
             result = report(learn, out)
             tables[run.name] = td.analysis.table(result)
-            comparison.add(run, result)
+            comparison.add(run.env, run.rule, result)
             del result  # the next run may need its memory
             print()
         write_csv(stacked(tables), folder / "table.csv")
