@@ -1,7 +1,7 @@
 """Ground truth for function approximation: where a policy spends its time, where TD settles, and how far off it is."""
 
 import dataclasses
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import Any
 
 import numpy as np
 import torch
@@ -12,19 +12,12 @@ from torchtd.config.component import require_single
 from torchtd.config.sweep import is_number
 from torchtd.envs.base import Environment, model_of, time_limit, validate_env
 from torchtd.errors import SettingError
-from torchtd.exact.projection import Prediction, measures
+from torchtd.exact.projection import Prediction
 from torchtd.features import Features
 from torchtd.policies import Uniform, as_policy, check_fixed, sees_states
-from torchtd.results.result import Result
-from torchtd.results.serialize import require_loaded
 from torchtd.rules import OffPolicyTD
 from torchtd.step.acting import fit_together
 from torchtd.step.job import Components
-
-if TYPE_CHECKING:
-    import xarray
-
-Errors: TypeAlias = "Tensor | xarray.DataArray"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -65,45 +58,8 @@ def fixed_point(
     return FixedPoint(torch.from_numpy(weights), torch.from_numpy(problem.matrix @ weights))
 
 
-def value_error(
-    weights: Any,
-    env: Environment | None = None,
-    features: Features | None = None,
-    policy: Any = None,
-    *,
-    gamma: float | None = None,
-    target: Any = None,
-    max_episode_steps: int | None = None,
-) -> Errors:
-    """The root of the μ-weighted mean squared error of state values.
-
-    `weights` is an array [..., weight], or a Result, which brings its own settings and gives an xarray.
-    """
-    return _error("ve", "td.value_error", weights, env, features, policy, gamma, target, max_episode_steps)
-
-
-def projected_error(
-    weights: Any,
-    env: Environment | None = None,
-    features: Features | None = None,
-    policy: Any = None,
-    *,
-    gamma: float | None = None,
-    target: Any = None,
-    max_episode_steps: int | None = None,
-) -> Errors:
-    """The root of the mean squared projected Bellman error, which is zero at the fixed point of TD(0).
-
-    It takes the arguments of `value_error`.
-    """
-    return _error("pbe", "td.projected_error", weights, env, features, policy, gamma, target, max_episode_steps)
-
-
-def _error(name: str, caller: str, weights: Any, *task: Any) -> Errors:
-    if isinstance(weights, Result):
-        if any(part is not None for part in task):
-            raise SettingError(f"{caller} measures a result under its own settings: for others, pass result.weights")
-        return _of_result(name, caller, weights)
+def error_of(name: str, caller: str, weights: Any, *task: Any) -> Tensor:
+    """The root "ve" or "pbe" of `weights` [..., weight]. `task` is the other arguments of `td.value_error`."""
     try:
         weights = weights.detach() if isinstance(weights, Tensor) else torch.from_numpy(np.array(weights, np.float64))
     except (TypeError, ValueError):
@@ -114,22 +70,6 @@ def _error(name: str, caller: str, weights: Any, *task: Any) -> Errors:
     if weights.shape[-1:] != (count,):
         raise SettingError(f"weights must have shape [..., {count}] for these features, got {list(weights.shape)}")
     return problem.measure(name)(weights.reshape(-1, count).cpu().double()).view(weights.shape[:-1])
-
-
-error_of = _error
-
-
-def _of_result(name: str, caller: str, result: Result) -> "xarray.DataArray":
-    if result.n_actions:
-        raise SettingError(f"{caller} measures state values, and this run learnt action values")
-    found = np.empty(result.grid.size)
-    for variant in result.variants:
-        variant.require_task()
-        require_loaded(vars(variant.settings))
-        measure = measures([name], variant.grid, variant.settings, caller)[name]
-        found[variant.grid.numbers] = measure(variant.weights.cpu().double()).numpy()
-    lost = result.summary_arrays["diverged"] | result.summary_arrays["stuck"]
-    return result.label(np.where(lost, np.nan, found)).rename(name)
 
 
 def _problem(

@@ -109,11 +109,8 @@ class _Chains:
     def _values(self, block: slice, gains: np.ndarray, gamma: float) -> np.ndarray:
         """Of one learner's nodes, under each column of `gains`."""
         chain, has_hub = self.chain, bool(self.at_hub[block][-1])
-        own = [
-            Model(chain.moves[block, block], chain.ending[block], gain, chain.start[block], 1, has_hub)
-            for gain in gains.T
-        ]
-        return np.column_stack([chain_values(one, gamma) for one in own])
+        moves, ending, start = chain.moves[block, block], chain.ending[block], chain.start[block]
+        return np.column_stack([chain_values(Model(moves, ending, gain, start, 1, has_hub), gamma) for gain in gains.T])
 
     def _discounted(self, gamma: float) -> sparse.csr_array:
         if gamma == 1:
@@ -172,9 +169,8 @@ def _forward(model: Model, learnt: Values, learners: np.ndarray, horizon: int | 
     if horizon is None:
         returns, finished = _unlimited(chains, model)
         if gamma < 1:
-            returns = chains.ahead(chains.chain.start, np.ones(len(reward), bool), np.ones(len(learners), bool), gamma)[
-                0
-            ]
+            everywhere, everyone = np.ones(len(reward), bool), np.ones(len(learners), bool)
+            returns = chains.ahead(chains.chain.start, everywhere, everyone, gamma)[0]
     else:
         visits = chains.visits(horizon)[0]
         finished = chains.totals(visits * chains.chain.ending)
@@ -192,7 +188,9 @@ def _unlimited(chains: _Chains, model: Model) -> tuple[np.ndarray, np.ndarray]:
     to_end = distances(chain.moves, chain.ending > 0)
     live = np.isfinite(to_end)
     late, trapped = chains.totals(left * live) > LATE, chains.totals(~live) > 0
-    if trapped.any() and 2 * (to_end[chain.start > 0].min() + 1) > CUT and (cut := _cut(model)) > CUT:
+    shortest = to_end[chain.start > 0].min() + 1  # the task's own is no longer, and takes more time to find
+    cut = _cut(model) if trapped.any() and 2 * shortest > CUT else CUT
+    if cut > CUT:
         returns += chains.totals((chains.visits(cut)[0] - visits) * chain.reward * ~live)
     if late.any():
         later_returns, later_finished = chains.ahead(left, live, late)

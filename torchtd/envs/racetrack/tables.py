@@ -118,7 +118,8 @@ def _search(ground: Ground) -> list[np.ndarray]:
         raise _too_large(f"{len(places):,} road cells with {velocities:,} velocities are over {MAX_CANDIDATES:,} pairs")
     first_key = (drivable.cumsum() - 1) * velocities  # a state's key is this for its place, plus its velocity
     number = np.zeros(len(places) * velocities, np.int32)  # from 1, so that untouched memory means not yet reached
-    at_rest = ground.velocity(np.array(int(ground.physics.stall == "creep")), np.array(0))
+    first_speed_up = 1 if ground.physics.stall == "creep" else 0
+    at_rest = ground.velocity(np.array(first_speed_up), np.array(0))
     frontier = first_key[ground.cells == START] + at_rest
     number[frontier] = 1 + np.arange(len(frontier))
     layers, count = [], len(frontier)
