@@ -155,6 +155,17 @@ def test_a_checkpoint_must_be_of_the_part_that_it_is_named_for(part, unfinished)
         td.resume(unfinished)
 
 
+def test_a_map_that_format_1_saved_as_its_path_is_passed_again(tmp_path):
+    (tmp_path / "map").write_text("S.G\n")
+    arguments = RUN | {"env": td.envs.GridWorld(tmp_path / "map", moves=td.Sweep([8])), "rule": td.QLearning()}
+    with pytest.raises(ZeroDivisionError):
+        td.train(**arguments, out=tmp_path / "run", callback=lambda now: 1 / 0)
+    edit(tmp_path / "run" / PLAN, {"format": 1, "settings.env.fields.map": str(tmp_path / "map")})
+    with pytest.warns(td.TorchTDWarning, match="map names a file"):
+        result = td.resume(tmp_path / "run", env=arguments["env"])
+    assert_same(result, td.train(**arguments))
+
+
 @pytest.mark.parametrize(("kind", "field"), [("Racetrack", "track"), ("GridWorld", "map")])
 def test_no_other_path_is_read(kind, field, finished, unfinished, tmp_path, monkeypatch):
     (tmp_path / "other").write_text("S.F\n" if kind == "Racetrack" else "S.G\n")

@@ -157,25 +157,23 @@ class Rebuilder:
 def _make(name: str, fields: dict[str, Any]) -> Component:
     if name not in BUILT_IN:
         raise SettingError(f"this torchtd has no class {name!r}")
-    problem = _names_a_file(BUILT_IN[name], fields)
-    # A class keeps a file's contents in place of its path. In format 1, one that held a sweep may not have.
-    if problem and not any(sweeps_in(tuple(fields.values()))):
-        raise SettingError(f"{name}'s {problem}")
-    if not problem:
-        try:
-            return BUILT_IN[name](**fields)
-        except SettingError as error:
-            problem = str(error)
-    warn(f"{name} is loaded as a description only: {problem}")
-    return Unloaded(name, fields)
+    paths = _paths(BUILT_IN[name], fields)
+    try:
+        if paths:
+            raise SettingError(f"its {min(paths)} names a file, and loading reads none outside the run's folder")
+        return BUILT_IN[name](**fields)
+    except SettingError as error:
+        # A class keeps a file's contents in place of its path. In format 1, one that held a sweep may not have.
+        if paths and not any(sweeps_in(tuple(fields.values()))):
+            raise
+        warn(f"{name} is loaded as a description only: {error}")
+        return Unloaded(name, fields)
 
 
-def _names_a_file(kind: type, fields: dict[str, Any]) -> str | None:
-    for field in given_fields(kind):
-        is_path = field.metadata.get("is_path")
-        if is_path and any(is_path(value) for value in values_of(fields.get(field.name, field.default))):
-            return f"{field.name} names a file, and loading reads none outside the run's folder"
-    return None
+def _paths(kind: type, fields: dict[str, Any]) -> dict[str, Any]:
+    """Those of the fields for which the class would open a file."""
+    tests = {field.name: field.metadata["is_path"] for field in given_fields(kind) if "is_path" in field.metadata}
+    return {name: value for name, value in fields.items() if name in tests and any(map(tests[name], values_of(value)))}
 
 
 def labels_json(labels: Any) -> Any:
@@ -187,12 +185,14 @@ def labels_json(labels: Any) -> Any:
     return plain(labels) if isinstance(plain(labels), str | int | float | None) else str(labels)
 
 
-def alike(one: Any, other: Any) -> bool:
+def alike(given: Any, saved: Any) -> bool:
     """Whether two values have the same description, whichever of them could be rebuilt."""
 
-    def described(value: Any) -> tuple[str, list[Any]]:
+    def described(value: Any) -> tuple[str, list[bytes]]:
         describer = Describer()
         text = json.dumps(describer(value)).replace('"class":', '"user\'s":')
         return text, [tensor.numpy().tobytes() for tensor in describer.tensors.values()]
 
-    return described(one) == described(other)
+    if isinstance(saved, Unloaded) and type(given) is BUILT_IN.get(saved.name):
+        given = changed(given, _paths(type(given), saved.fields or {}))  # only the path was saved, and not the contents
+    return described(given) == described(saved)
