@@ -9,6 +9,7 @@ import functools
 import gc
 import sys
 import types
+from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
@@ -36,6 +37,7 @@ OUTSIDE_MODULES = frozenset(
     | {"_random", "_uuid", "_queue", "_multiprocessing", "_posixsubprocess"}
 )
 OUTSIDE_FUNCTIONS = frozenset({"now", "utcnow", "today", "input", "fromfile", "start_new_thread"})
+CALLERS = (functools.partial, defaultdict, Iterator)  # compiled objects that call a function which they hold
 COMPILED_METHODS = (types.MethodDescriptorType, types.ClassMethodDescriptorType, types.WrapperDescriptorType)
 
 
@@ -99,7 +101,7 @@ class Watch:
             return "runs different Python code each time"
         for item, name, holder in self._snapshot.code_like:
             # The profiler shows only built-in functions, and only where Python code calls them.
-            shown = isinstance(item, types.BuiltinFunctionType) and self._snapshot.is_namespace(holder)
+            shown = isinstance(item, types.BuiltinFunctionType) and not issubclass(type(holder), CALLERS)
             if not shown and (outside := _outside(item)):
                 return f"can call {outside} through `{name}`, and its answer may change"
         return ""

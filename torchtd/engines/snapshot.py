@@ -31,6 +31,7 @@ from torchtd.ops.state import State
 VALUES = (int, float, complex, str, bytes, range, np.generic, np.dtype, datetime.date, datetime.time, types.NoneType)
 NOT_ENTERED = (*VALUES, torch.Size, torch.dtype, torch.device, types.CodeType, types.FrameType, logging.Logger)
 CONTAINERS = (list, tuple, dict, set, frozenset, deque, types.CellType)
+IMPORT_MACHINERY = frozenset({"__spec__", "__loader__", "__builtins__"})  # it leads to much of the process
 CACHED_FUNCTION = type(functools.cache(len))
 
 
@@ -89,9 +90,6 @@ class Snapshot:
                 return held.name
         return None
 
-    def is_namespace(self, item: Any) -> bool:
-        return issubclass(type(item), type | types.ModuleType) or id(item) in self._globals
-
     def _find_slots(self) -> None:
         """By address, which covers their views. A tensor that has grown has a new one."""
         self._slot_addresses = {slot.tensor.untyped_storage().data_ptr() for slot in self._slots}
@@ -101,7 +99,9 @@ class Snapshot:
         while waiting:
             held = waiting.pop()
             # A Cython function leads to all the globals of its module, few of which it calls.
-            in_library = type(held.holder) is dict and "__spec__" in held.holder and not self.is_namespace(held.holder)
+            in_library = (
+                type(held.holder) is dict and "__spec__" in held.holder and id(held.holder) not in self._globals
+            )
             if (callable(held.item) or hasattr(type(held.item), "__next__")) and not in_library:
                 self.code_like.append(held)
             if id(held.item) in seen:
@@ -127,7 +127,7 @@ class Snapshot:
     def _enters(self, item: Any) -> bool:
         if type(item) is types.FunctionType:  # one of torch's decorators may stand before a function that ran
             return id(item.__code__) in self._codes or item.__globals__.get("__name__", "").startswith("torch.")
-        return not issubclass(type(item), NOT_ENTERED)
+        return item is not sys.modules and not issubclass(type(item), NOT_ENTERED)
 
     def _read(self, item: Any) -> _Reading:
         kind = type(item)  # `isinstance` would wake a lazy proxy
@@ -153,7 +153,7 @@ class Snapshot:
         return _any_object(item)
 
     def _named(self, variables: dict[str, Any], prefix: str = "") -> _Reading:
-        names = sorted(variables.keys() & self._names)
+        names = sorted((variables.keys() & self._names) - IMPORT_MACHINERY)
         return _Reading([prefix + name for name in names], [variables[name] for name in names])
 
     def _class(self, kind: type) -> _Reading:

@@ -76,7 +76,7 @@ def _own_attributes(member: Any) -> Iterator[str]:
 def _all_names(member: Any) -> Iterator[str]:
     """Any name that may be an attribute, also in the module's own functions, to which `self` may be passed."""
     variables = getattr(_function(member), "__globals__", {})
-    waiting, seen = list(_codes(member)), set()
+    waiting, seen = list(_codes(member)), set[str]()
     while waiting:
         code = waiting.pop()
         yield from (*code.co_names, *_strings(code))

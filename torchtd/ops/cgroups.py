@@ -44,8 +44,8 @@ def _groups(process: Path) -> Iterator[tuple[Path, _Names]]:
     """The folders of the process's own groups, and of those above them as far as they are mounted."""
     own = {}
     for line in (process / "cgroup").read_text().splitlines():
-        _, controllers, path = line.split(":", 2)
-        own.update(dict.fromkeys(controllers.split(","), Path(path)))
+        _, controllers, name = line.split(":", 2)
+        own.update(dict.fromkeys(controllers.split(","), Path(name)))
     for line in (process / "mountinfo").read_text().splitlines():
         _, _, _, root, mount_point, *_, file_system, _, options = line.split(" ")
         if file_system == "cgroup2":

@@ -2,7 +2,6 @@
 
 import contextlib
 import ctypes
-import dataclasses
 import functools
 import math
 import os
@@ -14,8 +13,8 @@ import psutil
 import torch
 from torch import Tensor
 
-from torchtd.config.component import FieldPath, replace_settings
-from torchtd.config.sweep import Setting, changed
+from torchtd.config.component import FieldPath, Place, attributes, map_tree, replace_settings
+from torchtd.config.sweep import Setting
 from torchtd.errors import SettingError
 from torchtd.ops import cgroups
 
@@ -75,17 +74,15 @@ def on_device(
 
     Each tensor of a user's class that had to be copied is added to `converted`, together with its copy.
     """
-    if not dataclasses.is_dataclass(value) or isinstance(value, type) or not hasattr(value, "__dict__"):
-        return value
-    parts = {}
-    for name, part in vars(value).items():
-        if not isinstance(part, Tensor):
-            parts[name] = on_device(part, dtype, device, converted)
-            continue
-        parts[name] = copy = part.detach().to(dtype if part.is_floating_point() else part.dtype).to(device)
-        if converted is not None and copy.data_ptr() != part.data_ptr() and not is_built_in(type(value).__module__):
-            converted.append((part, copy))
-    return changed(value, parts)
+
+    def moved(tensor: Tensor, place: Place) -> Tensor:
+        copy = tensor.detach().to(dtype if tensor.is_floating_point() else tensor.dtype).to(device)
+        is_copied = copy.data_ptr() != tensor.data_ptr()
+        if converted is not None and is_copied and not is_built_in(type(place.owner).__module__):
+            converted.append((tensor, copy))
+        return copy
+
+    return map_tree(value, Tensor, moved, attributes)
 
 
 def repeated(component: C, count: int, dtype: torch.dtype, device: torch.device) -> C:
