@@ -10,7 +10,6 @@ from torchtd import analysis
 from torchtd.analysis.scores import searches, settings_of
 from torchtd.envs import Racetrack
 from torchtd.errors import SettingError
-from torchtd.features import Features
 from torchtd.plot import learning_curves, racetrack, sweeps
 from torchtd.plot.style import label_of
 from torchtd.results.result import Result
@@ -54,10 +53,9 @@ def _write_scores(result: Result, folder: Path) -> None:
 def _write_policy(result: Result, folder: Path) -> None:
     """That of the first learner that has one."""
     for variant in result.variants:
-        env, features, learners = variant.settings.env, variant.settings.features, variant.grid.numbers
+        learners = variant.grid.numbers
         sound = learners[~result.summary_arrays["diverged"][learners]]
-        has_policy = variant.n_actions and variant.arrays and isinstance(features, Features) and len(sound)
-        if isinstance(env, Racetrack) and has_policy:
+        if isinstance(variant.settings.env, Racetrack) and variant.has_greedy_return() and len(sound):
             where = result.grid.coordinates(int(sound[0]))
             one = result.sel(**where)
             assert isinstance(one.settings.env, Racetrack)
