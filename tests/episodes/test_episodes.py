@@ -5,7 +5,7 @@ import pytest
 import torchtd as td
 from scripts.own_env_and_rule import SlipperyGrid
 from tests.support.tasks import random_mdp
-from torchtd.run import rollout
+from torchtd.run import plan, rollout
 
 CLEAN = pd.DataFrame({"episode": ["z", "z", "z", "a"], "state": [30, 4, 30, 10], "reward": [1, 2, 3, 4.5]})
 
@@ -128,3 +128,12 @@ def test_a_solution_drives_a_task_with_hidden_states_and_unavailable_actions():
     episodes = td.rollout(mdp, td.solve(mdp).policy, episodes=8, engine="tensor")
     assert episodes.action.tolist() == [0, 1, 0] * 8
     assert episodes.state.tolist() == [0, 0, 1] * 8
+
+
+def test_a_rollout_in_slices_and_stretches_gives_the_same_episodes(monkeypatch):
+    env = td.envs.RandomWalk(9)
+    whole = td.rollout(env, episodes=100, seed=3).to_frame()
+    monkeypatch.setattr(plan, "SLICE_BYTES", 1)
+    monkeypatch.setattr(rollout, "BUFFERED", 1)
+    assert whole["t"].max() > 3 * 16  # the shortest stretch
+    assert td.rollout(env, episodes=100, seed=3).to_frame().equals(whole)

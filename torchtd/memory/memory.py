@@ -26,7 +26,12 @@ Repeat = Callable[[Tensor, Callable[[Tensor], None]], None]
 
 
 @dataclasses.dataclass(frozen=True)
-class _Constant(Features):
+class Constant(Features):
+    """One feature, which is always on."""
+
+    def count(self, n_observations: int | None) -> int:
+        return 1
+
     def active(self, obs: Tensor) -> Tensor:
         return torch.zeros(len(obs), 1, dtype=torch.int64, device=obs.device)
 
@@ -35,7 +40,7 @@ class Memory:
     """Handed to `Rule.memory`. What it makes is batched, shared, saved and stopped along with the values."""
 
     def __init__(self, values: Weights, observation: Callable[[], Tensor]) -> None:
-        self.values, self._state, self._observation = values, values.state, observation
+        self.values, self._state, self.observation = values, values.state, observation
         self.tabular = isinstance(values.features, Table)
         self.episodic: list[Weights | Trace | History] = [values]
         self.estimates: list[Weights] = []  # the other estimates of the values, which start where they do
@@ -52,7 +57,7 @@ class Memory:
 
     def number(self, init: float = 0.0) -> Weights:
         """One weight for each learner, which every observation reads and adds to."""
-        return self._weights(features=_Constant(), n_features=1, actions=0, init=init, step_sizes=None)
+        return self._weights(features=Constant(), n_features=1, actions=0, init=init, step_sizes=None)
 
     def trace(self, kind: str = "accumulating", of: Weights | None = None, listed: bool = False) -> Trace:
         """An eligibility trace for the values, or for the weights `of`.
@@ -69,7 +74,7 @@ class Memory:
         if isinstance(weights, DenseWeights):
             return self._episodic(DenseTrace(weights, kind))
         assert isinstance(weights, SparseWeights)
-        active = 0 if listed else encode(weights.features, self._observation(), weights.count).shape[1]
+        active = 0 if listed else encode(weights.features, self.observation(), weights.count).shape[1]
         form = SharedTableTrace if isinstance(weights, SharedTable) and not listed else SparseTrace
         return self._episodic(form(weights, kind, active))
 
@@ -80,7 +85,7 @@ class Memory:
     def history(self, longest: int | None = None) -> History:
         """The steps of each environment's present episode, or only the latest `longest`."""
         self.values.origins.has_history = True
-        return self._episodic(History(self.values, self._observation(), longest))
+        return self._episodic(History(self.values, self.observation(), longest))
 
     def entries(self, columns: int) -> Entries:
         """For each environment, `columns` numbers for each weight that it has touched."""

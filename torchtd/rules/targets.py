@@ -62,7 +62,8 @@ def target_of(rule: Rule, behaviour: Policy | None) -> Policy | None:
         if "target_policy" in vars(kind):
             break
         methods = [name for name, member in vars(kind).items() if inspect.isfunction(member)]
-        if not kind.__module__.startswith("torchtd.") and any(not name.startswith("__") for name in methods):
+        may_reweigh = any(not name.startswith("__") and name != "bootstrap" for name in methods)
+        if may_reweigh and not kind.__module__.startswith("torchtd."):
             raise SettingError(
                 f"rule {type(rule).__name__} may be off-policy, and does not say whose values it learns: give it a "
                 "method target_policy(self, behaviour) that returns that policy, or `behaviour` if it is on-policy"

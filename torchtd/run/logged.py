@@ -22,10 +22,10 @@ from torchtd.rules import Rule
 from torchtd.rules.targets import check_target
 from torchtd.step.acting import features_over
 from torchtd.step.experience import Log, LogReader
-from torchtd.step.job import Allowed, Components
+from torchtd.step.job import Allowed, Components, Source
 
 
-class Logged:
+class Logged(Source):
     """`dtype` is that of the example observations which features are tried on."""
 
     def __init__(self, steps: Episodes, dtype: torch.dtype) -> None:

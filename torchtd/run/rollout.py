@@ -1,28 +1,35 @@
-"""td.rollout: recording episodes under a fixed policy."""
+"""td.rollout: recording episodes under a fixed policy. Each is the one episode of a learner that learns nothing."""
 
 import dataclasses
-import functools
-from typing import Any
+from collections.abc import Iterator
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from torchtd.config.checks import check_choice, check_count, check_seed
+from torchtd.config.axes import Axis
+from torchtd.config.checks import check_count, check_seed
 from torchtd.config.component import require_single
-from torchtd.config.grid import Grid, seed_axis
-from torchtd.engines import ENGINES, make_engine
+from torchtd.config.grid import Grid
 from torchtd.envs import Environment
 from torchtd.envs.base import time_limit, validate_env
 from torchtd.episodes.episodes import Episodes
 from torchtd.errors import NeverTerminates, OutOfRange, SettingError
+from torchtd.memory.history import Cells
+from torchtd.memory.memory import Constant, Memory
+from torchtd.memory.weights import Weights
 from torchtd.ops.devices import CPU, free_bytes, plain_tensors, readable
-from torchtd.ops.noise import Noise
-from torchtd.ops.state import State
+from torchtd.ops.noise import stream_keys
 from torchtd.policies import Fixed, Policy, Uniform, as_policy, check_fixed, sees_states, within_available
-from torchtd.step.budget import STUCK_AFTER, Clock
-from torchtd.step.experience import Simulation
-from torchtd.step.job import bind
+from torchtd.results.options import Options
+from torchtd.rules import Rule, Transition
+from torchtd.run.outcome import Snapshot
+from torchtd.run.plan import Oversight, Plan
+from torchtd.run.shard import Shard
+from torchtd.step.acting import Acting
+from torchtd.step.budget import STUCK_AFTER, EpisodeBudget
+from torchtd.step.job import Components
 
 COLUMNS = ("obs", "action", "reward", "next_obs", "next_action", "terminated")
 MAX_EPISODES = 10**8
@@ -43,7 +50,6 @@ def rollout(
 ) -> Episodes:
     """Run episodes side by side and record them. Episode i is the first one of environment i under this seed."""
     validate_env(env)
-    check_choice("engine", engine, ENGINES)
     policy = within_available(as_policy(policy), env)
     check_fixed(policy, env.n_actions, "td.rollout")
     require_single(env, "td.rollout")
@@ -53,23 +59,15 @@ def rollout(
     mdp = env.model() if isinstance(policy, Fixed) and len(policy.probabilities) != env.n_observations else None
     by_state = mdp if mdp and policy and sees_states(policy, mdp) else None
     task = dataclasses.replace(by_state, observations=None, available=None) if by_state else env
-    if isinstance(policy, Fixed):
-        policy.table(task.n_observations, task.n_actions)
-
     width = min(max(BUFFERED // count, 16), LONG)
-    make = functools.partial(_Rollout, task, policy, seed, limit, width)
-    runner = make_engine(engine, lambda lanes, envs: make(lanes), count, 1, CPU)
-    batch, room = make(count), free_bytes(CPU) // COPIES
-    parts: list[list[np.ndarray]] = []
-    while batch.going.any():
-        taken = len(parts) * width
-        if limit is None and taken >= STUCK_AFTER:
-            raise NeverTerminates(f"an episode has not ended after {taken:,} steps: set max_episode_steps")
-        if limit is None and len(parts) == LONG // width and _can_get_stuck(task, policy):
-            raise NeverTerminates("the policy never terminates on some episodes: set max_episode_steps")
-        runner.run(batch, lambda: None)
-        parts.append(batch.collect())
-        room -= sum(column.nbytes for column in parts[-1])
+    settings = Components(task, _Noting(width=width), policy, Constant(), 0.0, limit)
+    options = Options("episode", 1, 1, "step", (), 1, True, engine, CPU, torch.float64, None)
+    grid = Grid([Axis("dataset", range(count))])
+    plan = Plan(settings, grid, options, Oversight(), saved=False, source=_SideBySide(episodes=1, seed=seed))
+    parts, room = [], free_bytes(CPU) // COPIES
+    for columns in _stretches(plan, width):
+        parts.append(columns)
+        room -= sum(column.nbytes for column in columns)
         if room < 0:
             raise SettingError(
                 f"episodes={count:,} will not fit in {readable(free_bytes(CPU))} of memory: "
@@ -78,56 +76,86 @@ def rollout(
     return _in_order(env, parts, by_state.observations if by_state else None, policy)
 
 
-class _Rollout:
-    """Each lane plays one episode, and writes its steps into buffers until they are full."""
+@dataclasses.dataclass(frozen=True)
+class _SideBySide(Acting):
+    """Learner i plays environment i of one seed."""
 
-    def __init__(
-        self, env: Environment, policy: Policy | None, seed: int, limit: int | None, width: int, lanes: int
-    ) -> None:
-        self.state = state = State(lanes, 1, torch.float64, CPU)
-        grid, numbers = Grid([seed_axis(1)]), np.zeros(lanes, np.int64)
-        env, policy = bind(grid, env, numbers, state), policy and bind(grid, policy, numbers, state)
-        self._noise = Noise(state.adopt(Noise.from_seed(seed, lanes).counter), state.dtype)
-        self._simulation, self._clock = Simulation(state, env, policy, limit, self._noise, True, False), Clock(state)
-        self._width, self._filled = state.constant(width, torch.int64), state.zeros(dtype=torch.int64)
-        self.going, self.running = state.constant(True, torch.bool), state.constant(True, torch.bool)
-        obs = self._simulation.observation()
+    seed: int = 0
+
+    def keys(self, seeds: np.ndarray, datasets: np.ndarray, envs: int) -> Tensor:
+        return stream_keys(torch.tensor(self.seed), torch.from_numpy(datasets))[:, None]
+
+    def may_stick(self, settings: Components) -> bool:
+        return True  # that is how it pauses when its buffers are full
+
+
+class _Buffers:
+    """The steps that each environment has taken since the last collection."""
+
+    def __init__(self, new: Memory, width: int) -> None:
+        obs, state = new.observation(), new.values.state
+        self._filled = new.variable(0)
         self._shapes = [obs.shape[1:] if "obs" in name else () for name in COLUMNS]
         dtypes = [obs.dtype, torch.int64, state.dtype, obs.dtype, torch.int64, torch.bool]
-        self._buffers = [  # one for each element of each column
-            [state.zeros(width, dtype=dtype, open_ended=True) for _ in np.ndindex(*shape)]
+        self._cells = [  # one for each element of each column
+            [Cells(state, width + 1, dtype) for _ in np.ndindex(*shape)]  # a lane that has stopped still reads
             for shape, dtype in zip(self._shapes, dtypes, strict=True)
         ]
 
-    def step(self) -> None:
-        active = self.state.active = self.running.clone()
-        noise = self._noise.after(self._clock.steps.get())
-        t = self._simulation.advance(self._clock, noise, None, noise.full(1.0))
-        place = torch.minimum(self._filled, self._width - 1)[:, None]
-        for name, buffers in zip(COLUMNS, self._buffers, strict=True):
-            for buffer, element in zip(buffers, getattr(t, name).reshape(len(active), -1).unbind(1), strict=True):
-                buffer.scatter_(1, place, torch.where(active[:, None], element[:, None], buffer.gather(1, place)))
-        self._clock.tick()
-        self.state.check_settings()
-        self._filled += active
-        self.going &= ~(active & t.done)
-        self.running.copy_(self.going & (self._filled < self._width))
+    def note(self, t: Transition) -> None:
+        place = self._filled.get()
+        for name, column in zip(COLUMNS, self._cells, strict=True):
+            for cells, element in zip(column, getattr(t, name).reshape(len(place), -1).unbind(1), strict=True):
+                cells.set(place, element)
+        self._filled.set(place + 1)
 
-    def finish(self) -> None:
-        pass
-
-    def collect(self) -> list[np.ndarray]:
-        """Empty the buffers. Return the episode of each step, and then COLUMNS."""
-        lanes = self._filled.nonzero()[:, 0]
-        row, place = (torch.arange(int(self._filled.max())) < self._filled[lanes, None]).nonzero().T
+    def collect(self, first: int) -> list[np.ndarray]:
+        """Empty them. Return the episode of each step, counted from `first`, and then COLUMNS."""
+        filled = self._filled.get()
+        lanes = filled.nonzero()[:, 0]
+        row, place = (torch.arange(int(filled.max())) < filled[lanes, None]).nonzero().T
         episode = lanes[row]
 
-        def column(buffers: list[Tensor], shape: tuple[int, ...]) -> np.ndarray:
-            return torch.stack([buffer[episode, place] for buffer in buffers], 1).view(-1, *shape).numpy()
+        def joined(column: list[Cells], shape: tuple[int, ...]) -> np.ndarray:
+            return torch.stack([cells.tensor[episode, place] for cells in column], 1).view(-1, *shape).numpy()
 
-        self._filled.zero_()
-        self.running.copy_(self.going)
-        return [episode.numpy(), *map(column, self._buffers, self._shapes)]
+        self._filled.set(0)
+        return [episode.numpy() + first, *map(joined, self._cells, self._shapes)]
+
+
+@dataclasses.dataclass(frozen=True)
+class _Noting(Rule):
+    on_policy: ClassVar[bool] = True
+
+    width: int = 1  # of the buffers, in steps
+
+    def memory(self, new: Memory) -> dict[str, Any]:
+        return {"buffers": _Buffers(new, self.width)}
+
+    def update(self, t: Transition, values: Weights, buffers: _Buffers) -> None:
+        buffers.note(t)
+
+
+def _stretches(plan: Plan, width: int) -> Iterator[list[np.ndarray]]:
+    """The steps of each part's episodes, `width` of each at a time."""
+    settings = plan.settings
+    assert settings.env is not None
+    for part in plan.parts(()):
+        shard, taken = Shard(plan.recipes[0], part.learners, Snapshot()), 0
+        budget, buffers = shard.learners.budget, shard.learners.kept["buffers"]
+        assert isinstance(budget, EpisodeBudget)
+        assert isinstance(buffers, _Buffers)
+        while shard.used() < len(part.learners):
+            if settings.max_episode_steps is None:
+                if taken >= STUCK_AFTER:
+                    raise NeverTerminates(f"an episode has not ended after {taken:,} steps: set max_episode_steps")
+                if taken // width == LONG // width and _can_get_stuck(settings.env, settings.policy):
+                    raise NeverTerminates("the policy never terminates on some episodes: set max_episode_steps")
+            taken += width
+            budget.stop_at(taken)
+            shard.advance(1, lambda: None)
+            shard.learners.state.active = None  # the last step may have left some lanes out
+            yield buffers.collect(part.start)
 
 
 def _can_get_stuck(env: Environment, policy: Policy | None) -> bool:

@@ -19,11 +19,11 @@ from torchtd.policies import EpsilonGreedy, Fixed, Policy, as_policy, check_fixe
 from torchtd.rules import Rule
 from torchtd.rules.targets import check_target
 from torchtd.step.experience import Simulation
-from torchtd.step.job import Allowed, Components
+from torchtd.step.job import Allowed, Components, Source
 
 
 @dataclasses.dataclass(frozen=True)
-class Acting:
+class Acting(Source):
     """Each environment has this budget, of which one part is None."""
 
     steps: int | None = None

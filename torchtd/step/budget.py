@@ -75,6 +75,12 @@ class EpisodeBudget(StepBudget):
         self._behind.copy_(self._state.by_learner((self.used.get() < self._target)[:, None]).sum(1, keepdim=True))
         self._refresh()
 
+    def stop_at(self, age: int) -> None:
+        """Let each learner, stuck or not, go on until an episode of its has this many steps."""
+        assert self._cap is not None
+        self._cap.fill_(age)
+        self.stuck.zero_()
+
     def active(self) -> Tensor:
         return self.running & (self.used.get() < self._episodes)
 

@@ -56,13 +56,24 @@ class Components(Component):
 
 
 class Source(Protocol):
-    """What training and fitting do differently. `datasets` holds each learner's place on the grid's last axis."""
+    """What training, fitting and rollouts do differently.
+
+    `datasets` holds each learner's place on the grid's last axis.
+    """
 
     def complete(self, settings: Components) -> tuple[Components, Space]:
         """Fill in the defaults, and check that the parts suit each other. No sweep may change a shape."""
 
     def budget(self, datasets: np.ndarray) -> tuple[Any, Any]:
         """The steps and the episodes of each learner's environments. One that is not known in advance is None."""
+
+    def may_stick(self, settings: Components) -> bool:
+        """Whether an episode must be stopped from outside once it is too long."""
+        return settings.env is not None and settings.max_episode_steps is None
+
+    def keys(self, seeds: np.ndarray, datasets: np.ndarray, envs: int) -> Tensor:
+        """The key of each environment's noise, [learner, env]."""
+        return stream_keys(torch.from_numpy(seeds)[:, None], torch.arange(envs))
 
     def experience(
         self, state: State, bound: Components, datasets: np.ndarray, noise: Noise, with_prob: bool
@@ -110,7 +121,7 @@ class Job:
         """The learners with these numbers. Saved runs depend on the order in which their tensors join `state`."""
         bound, step_sizes = self._bind(state, numbers)
         seeds, datasets = self.grid.seeds(numbers), self.grid.places(-1, numbers)
-        keys = stream_keys(torch.from_numpy(seeds)[:, None], torch.arange(state.envs)).ravel()
+        keys = self.source.keys(seeds, datasets, state.envs).ravel()
         noise = Noise(state.constant(keys, torch.int64), state.dtype)
         values = self._values(state, bound, step_sizes, seeds, datasets)
         clock = Clock(state)
@@ -162,7 +173,7 @@ class Job:
         if self.unit == "step":
             return StepBudget(state, clock)
         _, episodes = self.source.budget(datasets)
-        may_stick = self.settings.env is not None and self.settings.max_episode_steps is None
+        may_stick = self.source.may_stick(self.settings)
         return EpisodeBudget(state, clock, state.constant(episodes, torch.int64), may_stick)
 
 
