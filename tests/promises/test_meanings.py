@@ -18,10 +18,12 @@ from torchtd.step import budget
 TRACK = td.envs.Racetrack(observe="position")
 LOOP = mdp_of((0, None, 0, 1.0))  # never ends
 RULES = [td.QLearning(0.5), td.Sarsa(0.2, lam=0.9), td.MonteCarlo()]
+short_runs = pytest.mark.filterwarnings("ignore:learners that wait for an episode's end")
 names = {"ids": lambda value: type(value).__name__ if isinstance(value, td.Rule) else None}
 
 
 class TestALearnerIsAPureFunction:
+    @short_runs
     @pytest.mark.parametrize("budget", [{"steps": 150}, {"episodes": 3}], ids=["steps", "episodes"])
     @pytest.mark.parametrize("envs", [1, 5])
     @pytest.mark.parametrize("rule", RULES, **names)
@@ -89,6 +91,7 @@ class TestEnginesAgree:
         assert torch.equal(a.values, b.values)
         assert a.summary.equals(b.summary)
 
+    @short_runs
     @pytest.mark.parametrize("seed", range(10))
     def test_random_configurations(self, seed):
         rng = np.random.default_rng(seed)
@@ -228,6 +231,7 @@ class TestSharedWeights:
         one, many = (td.train(env, rule, envs=envs, steps=8, update=update, engine=engine) for envs in (1, 32))
         assert_allclose(many.values, one.values, rtol=1e-6)
 
+    @short_runs
     @pytest.mark.parametrize("lam", [0, td.Sweep([0, 0.9])], ids=["one step", "traces"])
     def test_an_episode_carries_the_share_of_each_visit(self, lam, engine):
         env, options = td.envs.RandomWalk(7), {"envs": 40, "update": "episode", "steps": 50}
@@ -375,9 +379,9 @@ class TestGreedyReturn:
         greedy = td.train(env, td.QLearning(alpha=0), steps=1).greedy_return()
         assert (greedy.item(), greedy["finished"].item()) == (0.5 * 4.5 + 0.5 * 3, 1)
 
-    def test_it_is_cut_at_the_time_limit_or_at_1000_steps(self):
+    def test_it_is_cut_only_at_the_time_limit(self):
         env = mdp_of((0, 0, 0, -1.0, 0.999), (0, 0, None, -1.0, 0.001))
-        for limit, steps in (None, np.array([1000])), (td.Sweep([7, 2000]), np.array([[7], [2000]])):
+        for limit, steps in (None, np.array([np.inf])), (td.Sweep([7, 2000]), np.array([[7], [2000]])):
             greedy = td.train(env, td.QLearning(), steps=1, max_episode_steps=limit).greedy_return()
             assert_allclose(greedy["finished"], 1 - 0.999**steps)
             assert_allclose(greedy, -(1 - 0.999**steps) / 0.001)

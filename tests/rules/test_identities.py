@@ -117,7 +117,8 @@ def test_a_small_network_beats_ten_groups_on_the_long_walk():
     env = td.envs.RandomWalk(1000, rewards=(-1, 1), jump=100)
     exact = td.evaluate(env).v
     groups = exact.view(10, 100)
-    result = td.train(env, td.TD(0.3), features=td.Network(mlp, "scaled"), envs=512, steps=500, record=())
+    network = td.Network(mlp, "scaled")
+    result = td.train(env, td.TD(0.3), features=network, envs=512, steps=500, record=(), engine="tensor")
     assert (result.values[0] - exact).square().mean() < groups.var(
         1, correction=0
     ).mean()  # the best that groups can do

@@ -70,8 +70,10 @@ class Logged(Source):
         log = log if with_prob else dataclasses.replace(log, prob=None)
         return LogReader(state, log, self._first[datasets], bound.policy, self.n_actions)
 
-    def allowed(self, state: State, bound: Components, datasets: np.ndarray) -> Allowed:
+    def allowed(self, state: State, bound: Components, datasets: np.ndarray) -> Allowed | None:
         """The actions that were logged in a state; for continuous states, those that were logged anywhere."""
+        if not bound.rule.learns_actions(self.n_actions > 0, fixed_policy=False):
+            return None
         numbered, visits = self._steps.states is not None, self._visits
         logged = logged_actions(visits).flatten(0, 1).to(state.device)
         first = state.constant(datasets * visits.shape[1], torch.int64)

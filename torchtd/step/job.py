@@ -164,7 +164,7 @@ class Job:
             raise SettingError(
                 f"init cannot be a number for a {type(features).__name__}, which makes its first weights"
             )
-        allowed = self.source.allowed(state, bound, datasets) if self.n_actions else None
+        allowed = self.source.allowed(state, bound, datasets)
         return new_weights(
             Layout(state, features, self.n_features, self.n_actions, init, self.update, allowed, step_sizes)
         )
