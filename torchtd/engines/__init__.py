@@ -29,12 +29,16 @@ class _FusedIfPossible:
         self._required = required
         with self._falling_back():
             self._engine = make_fused()
-        self.name = self._engine.name
+
+    @property
+    def name(self) -> str:
+        return self._engine.name
+
+    def refresh(self, batch: Steppable) -> None:
+        with self._falling_back():
+            self._engine.refresh(batch)
 
     def run(self, batch: Steppable, report: Callable[[], None]) -> None:
-        with self._falling_back():
-            return self._engine.run(batch, report)
-        self.name = self._engine.name
         self._engine.run(batch, report)
 
     @contextlib.contextmanager

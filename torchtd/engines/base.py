@@ -28,7 +28,11 @@ Miniature = Callable[[int, int], Steppable]
 
 
 class Engine(Protocol):
-    name: str
+    @property
+    def name(self) -> str: ...
+
+    def refresh(self, batch: Steppable) -> None:
+        """Follow whatever a user's code has changed since the last run, in Python or in a tensor."""
 
     def run(self, batch: Steppable, report: Callable[[], None]) -> None:
         """Step until no learner is running. `report` is called now and then, while the state is at rest."""

@@ -15,10 +15,14 @@ class TensorEngine:
     def __init__(self) -> None:
         self._graphs: WeakKeyDictionary[State, GraphedSteps] = WeakKeyDictionary()  # a run may pause at every bin
 
-    def run(self, batch: Steppable, report: Callable[[], None]) -> None:
+    def refresh(self, batch: Steppable) -> None:
         batch.state.refresh()
+        if batch.state in self._graphs and self._graphs[batch.state].outdated():
+            del self._graphs[batch.state]
+
+    def run(self, batch: Steppable, report: Callable[[], None]) -> None:
         graphed = self._graphs.get(batch.state)
-        if devices.is_cuda(batch.state.device) and (graphed is None or graphed.outdated()):
+        if devices.is_cuda(batch.state.device) and graphed is None:
             graphed = self._graphs[batch.state] = GraphedSteps(batch)
         report = now_and_then(report)
         while batch.running.any():

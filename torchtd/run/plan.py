@@ -166,7 +166,10 @@ class Plan:
             for name, probe in self._probes.items():
                 first_reading(name, probe, weights_of(example)["weights"])
         self.jobs[variant] = checked
-        recipe = Recipe(checked, self._probes, options.engine, options.keep_values, self._keeps_state, errors)
+        calls_user = bool(self._probes or self.oversight.callback)
+        recipe = Recipe(
+            checked, self._probes, options.engine, options.keep_values, self._keeps_state, calls_user, errors
+        )
         if runs_here:
             recipe.engine(checked.part(range(size)), example if checked.rms_in_step == job.rms_in_step else None)
         return recipe

@@ -29,6 +29,7 @@ class Recipe:
     engine_name: str
     keeps_weights: bool
     keeps_state: bool
+    calls_user: bool  # whether a callback or a function in `record` runs between bins, and may change the step
     errors: Errors | None = None  # those of the whole job, where the plan has worked them out already
     _engines: dict[tuple[int, bool], Engine] = dataclasses.field(default_factory=dict)
 
@@ -68,6 +69,8 @@ class Shard:
         ends, budget = self.job.bin_ends(), self.learners.budget
         for place in range(self.bins_done, bins) if self._probes else [bins - 1]:
             budget.aim(int(ends[place]))
+            if self._recipe.calls_user:
+                self._engine.refresh(self.learners)
             self._engine.run(self.learners, report)
             for name, probe in self._probes.items():
                 self._probed[name][:, place] = torch.as_tensor(probe(self.weights["weights"]))

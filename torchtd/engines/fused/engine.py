@@ -43,12 +43,14 @@ class FusedEngine:
     def run_kernel(self, batch: Steppable, report: Callable[[], None]) -> None:
         raise NotImplementedError
 
-    def run(self, batch: Steppable, report: Callable[[], None]) -> None:
+    def refresh(self, batch: Steppable) -> None:
         batch.state.refresh()
         self._example.state.refresh()
         if self._watch.outdated():
             self._lower()
             self.load_kernel()
+
+    def run(self, batch: Steppable, report: Callable[[], None]) -> None:
         self.run_kernel(batch, report)
         batch.finish()
 
