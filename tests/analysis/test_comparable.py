@@ -251,3 +251,12 @@ def test_an_experiment_has_a_picture_for_each_discount(monkeypatch, tmp_path):
     runs = {name: td.train(WALK, rule, episodes=2, engine="tensor") for name, rule in rules.items()}
     expected = {"task, γ = 0.5": ["a γ = 0.5", "b"], "task, γ = 1": ["a γ = 1", "c"]}
     assert compared(monkeypatch, tmp_path, runs) == expected
+
+
+def test_a_costly_loop_after_a_prize_has_no_score():
+    # A prize of 2, and then a choice between ending for 5 and paying 0.001 for ever
+    columns = {"state": [0, 0, 1, 1], "action": [0, 1, 0, 1], "reward": [2, 2, -0.001, -5], "terminated": [0, 0, 0, 1]}
+    env = td.envs.FiniteMDP(next_state=1, **columns)
+    result = td.train(env, td.QLearning(td.Sweep([0.001, 1.0])), steps=40_000, policy=td.EpsilonGreedy(0.5))
+    assert result.greedy_return()["finished"].values.ravel().tolist() == [0, 1]
+    np.testing.assert_allclose(td.analysis.score(result, "greedy_return").values.ravel(), [np.nan, -3])

@@ -390,3 +390,25 @@ def test_a_network_that_cannot_be_fused_warns():
     network = td.Network(torch.nn.Linear)
     with pytest.warns(td.TorchTDWarning, match="slower tensor engine: .*too large"):
         assert td.train(td.envs.RandomWalk(2000), td.TD(), features=network, steps=1, record=[]).engine == "tensor"
+
+
+class Options:
+    calls = 0
+
+
+def test_state_that_is_reached_by_a_computed_name_is_seen():
+    @dataclasses.dataclass(frozen=True)
+    class Counting(td.Environment):
+        which: str = "CALLS".lower()
+        n_observations = 1
+
+        def reset(self, noise):
+            return noise.full(0)
+
+        def step(self, state, action, noise):
+            setattr(Options, self.which, getattr(Options, self.which) + 1)
+            return state, float(getattr(Options, self.which) > 200), state == 0
+
+    with pytest.warns(td.TorchTDWarning, match="Options.calls"):
+        result = td.train(Counting(), td.TD(), steps=300, bins=3)
+    assert result.curves["return"][0, [0, -1]].values.tolist() == [0, 1]

@@ -103,3 +103,12 @@ def test_a_swept_grid_reopens_without_its_file(tmp_path, swept):
     greedy = td.load(tmp_path / "run").greedy_return()
     assert greedy.values.ravel().tolist() == [-2, -1]
     assert greedy[swept].values.tolist() == ([str(path), "SG"] if swept == "map" else [4, 8])
+
+
+def test_a_step_that_a_decorator_replaces_has_no_model():
+    class Changed(td.envs.CliffWalking):
+        pass
+
+    Changed.step = lambda self, state, action, noise: (state, -10.0, state >= 0)
+    with pytest.raises(td.SettingError, match="has no model"):
+        td.solve(Changed())

@@ -82,3 +82,10 @@ def test_a_dataset_is_judged_by_its_own_length():
     frame = pd.DataFrame({"dataset": [0] * STEPS + [1], "episode": 0, "state": 0, "reward": 1.0})
     result = td.fit(td.Episodes.from_frame(frame), td.TD(1e-4))
     assert [result.sel(dataset=place).weights.dtype for place in (0, 1)] == [torch.float64, torch.float32]
+
+
+@pytest.mark.parametrize(("length", "dtype"), [(100, torch.float32), (100_000, torch.float64)])
+def test_the_length_of_undiscounted_episodes_counts(length, dtype):
+    ending = 1 / length
+    env = td.envs.FiniteMDP(state=[0, 0], next_state=0, reward=-1, probability=[1 - ending, ending], terminated=[0, 1])
+    assert td.train(env, td.TD(0.01), steps=70_000).weights.dtype == dtype

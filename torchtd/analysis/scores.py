@@ -11,6 +11,7 @@ from torchtd.analysis.tasks import ERRORS, task_of, with_tasks
 from torchtd.config.axes import Axis
 from torchtd.config.checks import check_choice
 from torchtd.config.sweep import plain
+from torchtd.envs import Environment
 from torchtd.errors import SettingError, warn
 from torchtd.results.result import Result, check_result
 from torchtd.step.curves import MEANS
@@ -172,9 +173,21 @@ def _greedy_score(result: Result, discounted: bool) -> "xarray.DataArray":
         raise
     returns, finished = greedy.values.ravel(), greedy["finished"].values.ravel()
     if not (discounted and result.discounted) and result.summary_arrays["episodes"].any():  # or the task has no end
-        looping = (returns < 0) & (finished < FINISHING)
-        returns = np.where(looping & np.isinf(_time_limits(result, looping)), np.nan, returns)
+        looping = finished < FINISHING
+        looping &= np.isinf(_time_limits(result, looping))
+        returns = np.where(looping & ((returns < 0) | _has_costs(result, looping)), np.nan, returns)
     return result.label(returns)
+
+
+def _has_costs(result: Result, wanted: np.ndarray) -> np.ndarray:
+    """For each learner that is wanted, whether its task's model has a cost on a move that a loop could repeat."""
+    found, learners = np.zeros(len(wanted), bool), np.flatnonzero(wanted)
+    for group in result.grid.groups(learners, ("env",)) if len(learners) else ():
+        env = result.grid.pick(result.settings, int(learners[group[0]])).env
+        if isinstance(env, Environment) and (task := env.compact_model()) is not None:
+            moves = task.transitions()
+            found[learners[group]] = (moves.reward[moves.ending == 0] < 0).any()
+    return found
 
 
 def _time_limits(result: Result, wanted: np.ndarray) -> np.ndarray:

@@ -20,7 +20,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from torchtd.config.component import Component
-from torchtd.engines.snapshot import NOT_ENTERED, Code, Snapshot, leads_to_components, version
+from torchtd.engines.snapshot import LIBRARIES, NOT_ENTERED, TRUSTED, Code, Snapshot, leads_to_components, version
 from torchtd.errors import CannotFuse
 from torchtd.ops.devices import is_built_in
 from torchtd.ops.state import State
@@ -29,8 +29,6 @@ BUILDERS = frozenset({torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_t
 WATCHED_STEPS = 3  # at most. One may fill caches, the next shows which code runs from then on, and the last is judged
 ADVICE = "take all randomness from `noise`, and keep all that changes in the state"
 
-TRUSTED = frozenset({"torchtd", "torch"})  # torch's random operators are refused as they are recorded
-LIBRARIES = sys.stdlib_module_names | {"numpy", "scipy", "pandas"}  # any other compiled code may hide its state
 # The standard library's ways out of the process
 OUTSIDE_MODULES = frozenset(
     {"time", "posix", "nt", "io", "_io", "mmap", "resource", "gc", "select", "_socket", "_ssl", "_sqlite3", "_ctypes"}

@@ -16,7 +16,7 @@ import types
 import weakref
 import zlib
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Mapping
 from contextvars import ContextVar
 from typing import Any, NamedTuple
 
@@ -31,7 +31,11 @@ from torchtd.ops.state import State
 VALUES = (int, float, complex, str, bytes, range, np.generic, np.dtype, datetime.date, datetime.time, types.NoneType)
 NOT_ENTERED = (*VALUES, torch.Size, torch.dtype, torch.device, types.CodeType, types.FrameType, logging.Logger)
 CONTAINERS = (list, tuple, dict, set, frozenset, deque, types.CellType)
+DATA = (*VALUES, *CONTAINERS, Tensor, np.ndarray, np.random.Generator, Iterator)
 IMPORT_MACHINERY = frozenset({"__spec__", "__loader__", "__builtins__"})  # it leads to much of the process
+BY_COMPUTED_NAME = frozenset({"getattr", "setattr", "attrgetter", "vars", "globals", "__dict__", "__getattribute__"})
+TRUSTED = frozenset({"torchtd", "torch"})  # torch's random operators are refused as they are recorded
+LIBRARIES = sys.stdlib_module_names | {"numpy", "scipy", "pandas"}  # any other compiled code may hide its state
 CACHED_FUNCTION = type(functools.cache(len))
 
 
@@ -57,7 +61,8 @@ class Held(NamedTuple):
 class Snapshot:
     """Starts from `subject` and from the globals of the code that `ran`. The tensors of a `State` may change.
 
-    Of a module or a class it follows only what that code names, or it would cover the whole process.
+    Of a module or a class it follows only what that code names, or it would cover the whole process. Where the code
+    may compute a name, it also follows all the data of the user's own modules and classes.
     """
 
     def __init__(self, subject: object, ran: Iterable[Code] = ()) -> None:
@@ -67,7 +72,10 @@ class Snapshot:
         self._names: set[str] = set()
         self._globals: dict[int, dict[str, Any]] = {}
         self._codes: set[int] = set()
+        self._computes_names = False
         for code, variables in ran:
+            if _is_users(variables.get("__name__")) and not BY_COMPUTED_NAME.isdisjoint(code.co_names):
+                self._computes_names = True
             self._codes.add(id(code))
             words = [constant for constant in code.co_consts if isinstance(constant, str)]  # as for `getattr`
             self._names.update(code.co_names, words, [code.co_name, variables.get("__package__") or ""])
@@ -152,8 +160,17 @@ class Snapshot:
             return _built_in(item)
         return _any_object(item)
 
+    def _followed(self, members: Mapping[str, Any], module: str | None) -> list[str]:
+        names = members.keys() & self._names
+        if self._computes_names and _is_users(module):
+            # A notebook keeps its history under names that begin with an underscore.
+            names |= {
+                name for name, part in members.items() if not name.startswith("_") and issubclass(type(part), DATA)
+            }
+        return sorted(names - IMPORT_MACHINERY)
+
     def _named(self, variables: dict[str, Any], prefix: str = "") -> _Reading:
-        names = sorted((variables.keys() & self._names) - IMPORT_MACHINERY)
+        names = self._followed(variables, variables.get("__name__"))
         return _Reading([prefix + name for name in names], [variables[name] for name in names])
 
     def _class(self, kind: type) -> _Reading:
@@ -161,7 +178,7 @@ class Snapshot:
         if issubclass(kind, Component):  # torchtd's own code looks up its members, and those names are not among ours
             names = [name for name in members if not name.startswith("__") or name in self._names]
         else:
-            names = sorted(members.keys() & self._names)
+            names = self._followed(members, kind.__module__)
         return _Reading([f"{kind.__name__}.{name}" for name in names], [*map(members.get, names), *kind.__bases__])
 
     def _tensor(self, tensor: Tensor) -> Any:
@@ -173,6 +190,10 @@ class Snapshot:
         storage = tensor.untyped_storage().cpu()
         memory = (ctypes.c_char * storage.nbytes()).from_address(storage.data_ptr())
         return tensor.data_ptr(), tensor.shape, tensor.stride(), zlib.crc32(memory)
+
+
+def _is_users(module: str | None) -> bool:
+    return str(module).partition(".")[0] not in LIBRARIES | TRUSTED
 
 
 def version(tensor: Tensor) -> int:

@@ -44,8 +44,7 @@ class Environment(Component, _Defaults):
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
-        if cls.model is not Environment.model and inherits_stale_model(cls):
-            cls.model = Environment.model  # type: ignore[method-assign]  # the parent's would describe another task
+        _drop_stale_model(cls)
 
     def reset(self, noise: Noise) -> EnvState:
         """A start state for each of the `len(noise)` environments."""
@@ -68,9 +67,15 @@ class Environment(Component, _Defaults):
         return self.model()
 
 
+def _drop_stale_model(cls: type[Environment]) -> None:
+    if cls.model is not Environment.model and inherits_stale_model(cls):
+        cls.model = Environment.model  # type: ignore[method-assign]  # the parent's would describe another task
+
+
 def validate_env(env: Any) -> None:
     of_gymnasium = isinstance(env, str) or hasattr(env, "unwrapped")
     check_kind("env", env, Environment, f"td.envs.{'FiniteMDP.from_gymnasium(env)' if of_gymnasium else 'Racetrack()'}")
+    _drop_stale_model(type(env))  # a decorator may have changed the class since it was made
     for name, value in vars(env).items():
         if isinstance(value, Varying):
             raise SettingError(f"{name} cannot follow a schedule: only the settings of a rule or a policy can")

@@ -1,5 +1,6 @@
 """The values of a task without actions."""
 
+import dataclasses
 import functools
 
 import numpy as np
@@ -37,6 +38,12 @@ def chain_values(chain: Model, gamma: float) -> np.ndarray:
             whole = values[states] + collect(gamma * restarting) * values[-1]
         values[states] = whole
     return values
+
+
+def steps_left(chain: Model) -> np.ndarray:
+    """The expected number of steps from each state to the end of its episode."""
+    counted = np.arange(chain.states) < chain.own_states  # a hub takes no time
+    return chain_values(dataclasses.replace(chain, reward=counted.astype(np.float64)), 1)
 
 
 def _collector(chain: Model, leaving: np.ndarray, gamma: float) -> Solver:

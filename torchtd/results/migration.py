@@ -4,7 +4,8 @@ from collections.abc import Iterable
 
 from torchtd import rules
 from torchtd.config.sweep import values_of
-from torchtd.features import Table
+from torchtd.errors import warn
+from torchtd.features import Features, Table
 from torchtd.results.description import Description
 from torchtd.step.job import Components
 
@@ -32,11 +33,16 @@ def why_outdated(saved: Description, variants: Iterable[Components]) -> str | No
     return None
 
 
+def warn_if_biased(saved: Description, variants: Iterable[Components]) -> None:
+    if why := why_outdated(saved, variants):
+        warn(f"this run's numbers may be wrong, so train it again: {why}")
+
+
 def _shared_differently(settings: Components, update: str) -> bool:
     """Format 1 averaged the environments' increments where they landed. Now a visit's share is fixed as it is made."""
     if isinstance(settings.features, Table):
         return update != "step" or not _shared_alike(settings.rule)
-    return update == "episode" and settings.features.sparse
+    return update == "episode" and isinstance(settings.features, Features) and settings.features.sparse
 
 
 def _shared_alike(rule: rules.Rule) -> bool:
