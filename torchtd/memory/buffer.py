@@ -1,0 +1,64 @@
+"""Past steps that are kept across episodes, and read back as minibatches."""
+
+import torch
+from torch import Tensor
+
+from torchtd.ops.noise import Noise
+from torchtd.ops.state import State, Variable, where_rows
+
+
+class Buffer:
+    """Each environment's latest `room` steps, as named columns with the shapes and dtypes of `examples`.
+
+    A step has a place below `room` among those of its environment, and a row, `env * room + place`, among those of
+    its learner. Only single steps are ever copied.
+    """
+
+    def __init__(self, state: State, room: int, **examples: Tensor) -> None:
+        self._state, self.room = state, room
+        self._columns = {name: state.zeros(room, *one.shape[1:], dtype=one.dtype) for name, one in examples.items()}
+        self._count = Variable(state, torch.zeros(state.lanes, dtype=torch.int64, device=state.device))
+
+    @property
+    def count(self) -> Tensor:
+        """How many steps each environment has appended."""
+        return self._count.get()
+
+    def append(self, **step: Tensor) -> None:
+        """Add a step in place of the oldest."""
+        self.write(self.count % self.room, **step)
+        self._count.set(self.count + 1)
+
+    def read(self, place: Tensor, name: str) -> Tensor:
+        """A column at one place for each environment."""
+        return _gathered(self._columns[name], place[:, None])
+
+    def write(self, place: Tensor, **step: Tensor) -> None:
+        """Set these columns at one place for each environment. One that has stopped keeps what it had."""
+        for name, value in step.items():
+            column, value = self._columns[name], value.to(self._columns[name].dtype)
+            if self._state.active is not None:
+                value = where_rows(self._state.active, value, self.read(place, name))
+            column.scatter_(1, _widened(place[:, None], column), value[:, None])
+
+    def draw(self, noise: Noise) -> Tensor:
+        """A row for each of a minibatch's noises: any environment of the learner, and any step that it holds."""
+        env = noise.integer(self._state.envs, "env")
+        held = self.count.clamp(max=self.room).view(self._state.learners, -1)
+        return env * self.room + noise.integer(_gathered(held, env.view(len(held), -1)), "place")
+
+    def take(self, rows: Tensor, name: str) -> Tensor:
+        """A column at the rows of a minibatch, in which those of a learner are adjacent."""
+        learners = self._state.learners
+        column = self._columns[name]
+        return _gathered(column.view(learners, -1, *column.shape[2:]), rows.view(learners, -1))
+
+
+def _gathered(column: Tensor, index: Tensor) -> Tensor:
+    return column.gather(1, _widened(index, column)).flatten(0, 1)
+
+
+def _widened(index: Tensor, column: Tensor) -> Tensor:
+    """An index [n, k] that picks whole entries of a column [n, length, ...]."""
+    shape = column.shape[2:]
+    return index.long().view(*index.shape, *[1] * len(shape)).expand(*index.shape, *shape)
