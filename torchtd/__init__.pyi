@@ -20,6 +20,7 @@ from .exact import solve as solve
 from .exact.approximation import FixedPoint as FixedPoint
 from .exact.approximation import fixed_point as fixed_point
 from .exact.approximation import stationary as stationary
+from .features import MLP as MLP
 from .features import Aggregate as Aggregate
 from .features import DenseFeatures as DenseFeatures
 from .features import Features as Features

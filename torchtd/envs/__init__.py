@@ -2,6 +2,7 @@
 
 from torchtd.envs import racetrack
 from torchtd.envs.access_control import AccessControl
+from torchtd.envs.acrobot import Acrobot
 from torchtd.envs.baird import Baird
 from torchtd.envs.base import Environment
 from torchtd.envs.batch import Batch
@@ -17,6 +18,7 @@ from torchtd.envs.random_walk import RandomWalk
 
 __all__ = [
     "AccessControl",
+    "Acrobot",
     "Baird",
     "Batch",
     "BoyanChain",

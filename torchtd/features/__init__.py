@@ -2,11 +2,13 @@
 
 from torchtd.features.base import DenseFeatures, Features, Space, Table
 from torchtd.features.custom import Function, Matrix
+from torchtd.features.mlp import MLP
 from torchtd.features.network import Network
 from torchtd.features.polynomial_bases import Fourier, Polynomial, RadialBasis
 from torchtd.features.tiles import Aggregate, Tiles
 
 __all__ = [
+    "MLP",
     "Aggregate",
     "DenseFeatures",
     "Features",

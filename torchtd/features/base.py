@@ -12,6 +12,8 @@ from torchtd.config.component import Component
 from torchtd.errors import SettingError
 from torchtd.ops.primitives import in_range
 
+Backward = Callable[[Tensor], Tensor]
+
 
 class Space(NamedTuple):
     """What a feature map is told about its task."""
@@ -32,6 +34,11 @@ class Features(Component):
         linear: bool = dataclasses.field(init=False)
     else:
         sparse = binary = linear = True
+
+    @property
+    def statistics(self) -> int:
+        """How many of the last weights are running statistics of the inputs, which have no gradient."""
+        return 0
 
     def over(self, space: Space) -> Self:
         """These features, with whatever they leave to the task filled in."""
@@ -71,6 +78,10 @@ class DenseFeatures(Features):
     def gradient(self, weights: Tensor, vectors: Tensor, mix: Tensor) -> Tensor:
         """The gradient of each learner's sum of `mix * values`, [learner, weight]."""
         return (vectors.transpose(1, 2) @ mix).flatten(1)
+
+    def forward(self, weights: Tensor, vectors: Tensor) -> tuple[Tensor, Backward]:
+        """The values, and a function from `mix` to the gradient, which holds until the weights change."""
+        return self.values(weights, vectors), lambda mix: self.gradient(weights, vectors, mix)
 
 
 @dataclasses.dataclass(frozen=True)

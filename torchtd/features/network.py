@@ -2,8 +2,9 @@
 
 import dataclasses
 import inspect
-from collections.abc import Callable
-from typing import Any, Self
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
@@ -12,9 +13,20 @@ from torch import Tensor, nn
 from torchtd.config.component import choice, derived
 from torchtd.config.sweep import changed
 from torchtd.errors import SettingError
-from torchtd.features.base import DenseFeatures, Space
+from torchtd.features.base import Backward, DenseFeatures, Space
 from torchtd.features.box import Boxed
+from torchtd.features.running import Standardise, first_statistics, standardised
 from torchtd.ops.primitives import in_range
+
+INPUTS = "auto", "one-hot", "scaled", "raw", "running"
+INPUTS_HELP = "auto: one-hot if observations are numbered, or raw"
+
+
+class Part(NamedTuple):
+    """One of the tensors that a learner's weights are cut into."""
+
+    shape: tuple[int, ...]
+    learnt: bool = True
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,10 +38,11 @@ class Network(DenseFeatures):
     """
 
     factory: Callable[..., nn.Module]
-    inputs: str = choice("auto", "one-hot", "scaled", "raw", help="auto: one-hot if observations are numbered, or raw")
+    inputs: str = choice(*INPUTS, help=INPUTS_HELP)
     _observations: int = derived()
     _box: Boxed = derived()
     _module: nn.Module = derived()
+    _parts: tuple[Part, ...] = derived()
     _inputs: int = derived()
     _actions: int = derived()
 
@@ -40,6 +53,10 @@ class Network(DenseFeatures):
         if isinstance(self.factory, nn.Module) or not callable(self.factory):
             raise SettingError("Network takes a function that makes a module, such as lambda: torch.nn.Linear(4, 2)")
 
+    @property
+    def statistics(self) -> int:
+        return 1 + 2 * self._inputs if self.inputs == "running" else 0
+
     def over(self, space: Space) -> Self:
         inputs = self.inputs if self.inputs != "auto" else "raw" if space.n_observations is None else "one-hot"
         if inputs == "one-hot" and space.n_observations is None:
@@ -47,20 +64,19 @@ class Network(DenseFeatures):
         box = Boxed() if inputs != "scaled" else Boxed().over(space)
         ready = changed(self, {"inputs": inputs, "_observations": space.n_observations, "_box": box})
         example = ready.vector(space.example())
-        ready = changed(ready, {"_inputs": example[0].numel(), "_actions": space.n_actions})
-        ready = changed(ready, {"_module": ready._make(0)})
-        ready._try(example)
-        return ready
+        return changed(ready, {"_inputs": example[0].numel(), "_actions": space.n_actions})._sized(example)
 
     def count(self, n_observations: int | None) -> int:
-        if not hasattr(self, "_module"):
-            raise SettingError("Network learns its sizes from a task: use result.settings.features")
-        return sum(tensor.numel() for tensor in _tensors(self._module).values())
+        if not hasattr(self, "_parts"):
+            raise SettingError(f"{type(self).__name__} learns its sizes from a task: use result.settings.features")
+        return sum(math.prod(part.shape) for part in self._parts) + self.statistics
 
     def initial(self, seeds: np.ndarray) -> Tensor:
         distinct, place = np.unique(seeds, return_inverse=True)
-        made = (_tensors(self._make(int(seed))).values() for seed in distinct)
-        return torch.stack([torch.cat([tensor.detach().ravel().cpu() for tensor in each]) for each in made])[place]
+        weights = torch.stack([self._first(int(seed)) for seed in distinct])
+        if self.statistics:
+            weights = torch.cat([weights, first_statistics(self._inputs).expand(len(weights), -1)], 1)
+        return weights[place]
 
     def module(self, weights: Tensor) -> nn.Module:
         """A module that holds one learner's weights."""
@@ -69,54 +85,83 @@ class Network(DenseFeatures):
                 f"weights must be one learner's, of shape [{self.count(None)}]; got {list(weights.shape)}"
             )
         made = self._make(0).to(weights.device, weights.dtype)
-        for tensor, given in zip(_tensors(made).values(), self._split(weights[None]).values(), strict=True):
+        parts, statistics = self._split(weights[None])
+        for tensor, given in zip(_tensors(made).values(), parts, strict=True):
             tensor.detach().copy_(given[0])
-        return made
+        return nn.Sequential(Standardise(statistics[0]), made).eval() if self.statistics else made
 
     def vector(self, obs: Tensor) -> Tensor:
         if self.inputs == "scaled":
             return 2 * self._box.scaled(obs) - 1
-        if self.inputs == "one-hot":
+        if self.inputs == "one-hot" or (self.inputs == "running" and self._observations):
             number = in_range(obs.long(), self._observations, "an observation of the env")
             return (number[:, None] == torch.arange(self._observations, device=obs.device)).float()
+        if self.inputs == "running" and not obs.is_floating_point():
+            obs = obs.float()
         return obs[:, None] if obs.dim() == 1 and obs.is_floating_point() else obs
 
     def values(self, weights: Tensor, vectors: Tensor) -> Tensor:
-        return self._call(self._split(weights), vectors)
+        parts, statistics = self._split(weights)
+        return self._call(parts, standardised(vectors, statistics) if self.statistics else vectors)
 
     def has_actions(self, weights: Tensor) -> bool:
         return self._actions > 0
 
     def gradient(self, weights: Tensor, vectors: Tensor, mix: Tensor) -> Tensor:
-        parts = self._split(weights.detach())
-        learnt = [parts[name].requires_grad_() for name, made in _tensors(self._module).items() if made.requires_grad]
+        return self.forward(weights, vectors)[1](mix)
+
+    def forward(self, weights: Tensor, vectors: Tensor) -> tuple[Tensor, Backward]:
+        parts, statistics = self._split(weights.detach())
+        vectors = standardised(vectors, statistics) if self.statistics else vectors
+        learnt = [tensor.requires_grad_() for tensor, part in zip(parts, self._parts, strict=True) if part.learnt]
         with torch.enable_grad():
+            values = self._call(parts, vectors)
+
+        def backward(mix: Tensor) -> Tensor:
             # Learners are independent, so one backward pass gives each its own gradient.
-            found = torch.autograd.grad(self._call(parts, vectors), learnt, mix, materialize_grads=True)
-        slopes = iter(found)
-        every = [next(slopes) if part.requires_grad else torch.zeros_like(part) for part in parts.values()]
-        return torch.cat([slope.reshape(len(weights), -1) for slope in every], 1)
+            slopes = iter(torch.autograd.grad(values, learnt, mix, retain_graph=True, materialize_grads=True))
+            every = [next(slopes) if part.requires_grad else torch.zeros_like(part) for part in parts]
+            every += [torch.zeros_like(statistics)] if self.statistics else []
+            return torch.cat([slope.reshape(len(weights), -1) for slope in every], 1)
+
+        return values.detach(), backward
+
+    def _sized(self, example: Tensor) -> Self:
+        """This network with its `_parts`, given a batch of its inputs."""
+        module = self._make(0)
+        parts = tuple(Part(tuple(tensor.shape), tensor.requires_grad) for tensor in _tensors(module).values())
+        ready = changed(self, {"_module": module, "_parts": parts})
+        ready._try(example)
+        return ready
+
+    def _first(self, seed: int) -> Tensor:
+        return torch.cat([tensor.detach().ravel().cpu() for tensor in _tensors(self._make(seed)).values()])
+
+    def _factory(self) -> nn.Module:
+        return self.factory(self._inputs, self._actions or 1) if _takes_sizes(self.factory) else self.factory()
 
     def _make(self, seed: int) -> nn.Module:
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(seed)
-            module = self.factory(self._inputs, self._actions or 1) if _takes_sizes(self.factory) else self.factory()
+            module = self._factory()
         if not isinstance(module, nn.Module):
             raise SettingError(f"Network's factory must return a torch.nn.Module, got {type(module).__name__}")
         return module.eval()
 
-    def _split(self, weights: Tensor) -> dict[str, Tensor]:
-        made = _tensors(self._module)
-        parts = weights.split([tensor.numel() for tensor in made.values()], 1)
-        return {name: part.view(len(weights), *made[name].shape) for name, part in zip(made, parts, strict=True)}
+    def _split(self, weights: Tensor) -> tuple[list[Tensor], Tensor]:
+        """The module's tensors, and the statistics of the inputs."""
+        *pieces, statistics = weights.split([*(math.prod(part.shape) for part in self._parts), self.statistics], 1)
+        parts = [piece.view(len(weights), *part.shape) for piece, part in zip(pieces, self._parts, strict=True)]
+        return parts, statistics
 
-    def _call(self, parts: dict[str, Tensor], vectors: Tensor) -> Tensor:
-        others = {name: kept.to(vectors.device) for name, kept in self._module.named_buffers() if name not in parts}
+    def _call(self, parts: Sequence[Tensor], vectors: Tensor) -> Tensor:
+        named = dict(zip(_tensors(self._module), parts, strict=True))
+        others = {name: kept.to(vectors.device) for name, kept in self._module.named_buffers() if name not in named}
 
         def one(own: dict[str, Tensor], inputs: Tensor) -> Tensor:
             return torch.func.functional_call(self._module, (own, others), inputs)
 
-        return torch.func.vmap(one)(parts, vectors).reshape(*vectors.shape[:2], -1)
+        return torch.func.vmap(one)(named, vectors).reshape(*vectors.shape[:2], -1)
 
     def _try(self, example: Tensor) -> None:
         if not any(parameter.requires_grad for parameter in self._module.parameters()):
@@ -127,7 +172,7 @@ class Network(DenseFeatures):
         except (RuntimeError, IndexError, TypeError, AttributeError) as error:
             raise SettingError(
                 f"Network's module fails on {self.inputs} inputs, {example.dtype} of shape {['n', *example.shape[1:]]}"
-                f" (inputs= may be 'one-hot', 'scaled' or 'raw'): {error}"
+                f" (inputs= may be 'one-hot', 'scaled', 'raw' or 'running'): {error}"
             ) from error
         if outputs.shape[2] != (wanted := self._actions or 1):
             raise SettingError(f"Network's module must have {wanted} output(s) here, but has {outputs.shape[2]}")
