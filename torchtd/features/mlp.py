@@ -12,10 +12,10 @@ from torch.nn import functional
 
 from torchtd.config.checks import check_count, check_flag
 from torchtd.config.component import choice, derived, option
-from torchtd.config.sweep import changed, is_number
+from torchtd.config.sweep import is_number
 from torchtd.errors import SettingError
 from torchtd.features.base import DenseFeatures
-from torchtd.features.box import MAX_FEATURES
+from torchtd.features.box import MAX_FEATURES, Boxed
 from torchtd.features.initialisers import INITIALISERS
 from torchtd.features.network import INPUTS, INPUTS_HELP, Network, Part
 
@@ -43,25 +43,42 @@ class MLP(Network):
     norm: bool = option(False, "a layer norm before each activation")
     affine: bool = option(True, "whether a layer norm learns a scale and a shift")
     init: str = choice(*INITIALISERS, help="how the first weights are drawn")
+    # A run fills these in, so that a loaded result can predict without its task.
+    bounds: Any = option(None, "of scaled inputs, as (lows, highs) (default: the task's)", kw_only=True, repr=False)
+    sizes: Any = option(None, "the task's observations, inputs and actions; a run sets it", kw_only=True, repr=False)
 
     def __post_init__(self) -> None:
         DenseFeatures.__post_init__(self)  # there is no factory to check
         widths: Any = [self.hidden] if is_number(self.hidden) else self.hidden
+        if self.bounds is not None and self.inputs != "scaled":
+            raise SettingError(f"bounds apply only to inputs='scaled', and not to inputs={self.inputs!r}")
         if not isinstance(widths, tuple | list):
             raise SettingError(f"hidden must be the widths of the hidden layers, such as (64, 64); got {widths!r}")
         hidden = tuple(check_count("each width in hidden", width, MAX_FEATURES) for width in widths)
         vars(self).update(hidden=hidden, norm=check_flag("norm", self.norm), affine=check_flag("affine", self.affine))
+        box = Boxed(bounds=self.bounds)
+        vars(self).update(bounds=box.bounds, _box=box)
+        if self.sizes is not None:
+            self._lay_out(self.sizes)
 
     def _sized(self, example: Tensor) -> Self:
+        sizes = self._observations or 0, self._inputs, self._actions
+        return dataclasses.replace(self, bounds=self._box.bounds, sizes=sizes)
+
+    def _lay_out(self, sizes: Sequence[int]) -> None:
+        if not isinstance(sizes, tuple) or len(sizes) != 3:
+            raise SettingError(f"sizes must be (observations, inputs, actions), got {sizes!r}: leave it to the run")
+        observations, inputs, actions = (check_count("each of sizes", size, 2**62, low=0) for size in sizes)
+        vars(self).update(_observations=observations, _inputs=inputs, _actions=actions)
         parts = []
         for number, (inputs, outputs) in enumerate(self._layers()):
-            parts += [Part((outputs, inputs)), Part((outputs,))]
+            row = Part((1, outputs))
+            parts += [Part((outputs, inputs)), row]
             if self._learns_norm(number):
-                parts += [Part((outputs,)), Part((outputs,))]
-        ready = changed(self, {"_parts": tuple(parts)})
-        if (count := ready.count(None)) > MAX_FEATURES:
+                parts += [row, row]
+        vars(self).update(_parts=tuple(parts))
+        if (count := self.count(None)) > MAX_FEATURES:
             raise SettingError(f"hidden={self.hidden} makes {count:,} weights here; the limit is {MAX_FEATURES:,}")
-        return ready
 
     def _first(self, seed: int) -> Tensor:
         random, parts = np.random.default_rng(seed), []
@@ -80,7 +97,7 @@ class MLP(Network):
             if self.norm:
                 x = functional.layer_norm(x, (width,))
             if self._learns_norm(number):
-                x = x * next(remaining)[:, None] + next(remaining)[:, None]
+                x = x * next(remaining) + next(remaining)
             x = ACTIVATIONS[self.activation].forward(x)
         return _linear(x, remaining)
 
@@ -103,4 +120,18 @@ class MLP(Network):
 
 def _linear(x: Tensor, parts: Iterator[Tensor]) -> Tensor:
     matrix, biases = next(parts), next(parts)
-    return torch.bmm(x, matrix.mT) + biases[:, None]
+    return (_Product.apply(x, matrix) if matrix.requires_grad else torch.bmm(x, matrix.mT)) + biases
+
+
+class _Product(torch.autograd.Function):
+    """x @ matrix.mT. Autograd's own gradient of the matrix would be transposed, and slow to flatten."""
+
+    @staticmethod
+    def forward(context: Any, x: Tensor, matrix: Tensor) -> Tensor:
+        context.save_for_backward(x, matrix)
+        return torch.bmm(x, matrix.mT)
+
+    @staticmethod
+    def backward(context: Any, slope: Tensor) -> tuple[Tensor | None, Tensor]:
+        x, matrix = context.saved_tensors
+        return torch.bmm(slope, matrix) if context.needs_input_grad[0] else None, torch.bmm(slope.mT, x)

@@ -15,6 +15,7 @@ from torchtd.config.sweep import changed
 from torchtd.errors import SettingError
 from torchtd.features.base import Backward, DenseFeatures, Space
 from torchtd.features.box import Boxed
+from torchtd.features.functional import Functional, seeded, weights_of
 from torchtd.features.running import Standardise, first_statistics, standardised
 from torchtd.ops.primitives import in_range
 
@@ -41,12 +42,13 @@ class Network(DenseFeatures):
     inputs: str = choice(*INPUTS, help=INPUTS_HELP)
     _observations: int = derived()
     _box: Boxed = derived()
-    _module: nn.Module = derived()
+    _function: Functional = derived()
     _parts: tuple[Part, ...] = derived()
     _inputs: int = derived()
     _actions: int = derived()
 
     linear = False
+    bounds = None  # of scaled inputs, where they are not the task's
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -61,7 +63,7 @@ class Network(DenseFeatures):
         inputs = self.inputs if self.inputs != "auto" else "raw" if space.n_observations is None else "one-hot"
         if inputs == "one-hot" and space.n_observations is None:
             raise SettingError("inputs='one-hot' needs an env with n_observations")
-        box = Boxed() if inputs != "scaled" else Boxed().over(space)
+        box = Boxed() if inputs != "scaled" else Boxed(bounds=self.bounds).over(space)
         ready = changed(self, {"inputs": inputs, "_observations": space.n_observations, "_box": box})
         example = ready.vector(space.example())
         return changed(ready, {"_inputs": example[0].numel(), "_actions": space.n_actions})._sized(example)
@@ -84,10 +86,10 @@ class Network(DenseFeatures):
             raise SettingError(
                 f"weights must be one learner's, of shape [{self.count(None)}]; got {list(weights.shape)}"
             )
-        made = self._make(0).to(weights.device, weights.dtype)
+        made = seeded(self._factory, 0).to(weights.device, weights.dtype)
         parts, statistics = self._split(weights[None])
-        for tensor, given in zip(_tensors(made).values(), parts, strict=True):
-            tensor.detach().copy_(given[0])
+        for tensor, given in zip(weights_of(made), parts, strict=True):
+            tensor.detach().copy_(given.view(tensor.shape))
         return nn.Sequential(Standardise(statistics[0]), made).eval() if self.statistics else made
 
     def vector(self, obs: Tensor) -> Tensor:
@@ -128,43 +130,33 @@ class Network(DenseFeatures):
 
     def _sized(self, example: Tensor) -> Self:
         """This network with its `_parts`, given a batch of its inputs."""
-        module = self._make(0)
-        parts = tuple(Part(tuple(tensor.shape), tensor.requires_grad) for tensor in _tensors(module).values())
-        ready = changed(self, {"_module": module, "_parts": parts})
+        module = seeded(self._factory, 0)
+        parts = tuple(Part(tuple(tensor.shape), tensor.requires_grad) for tensor in weights_of(module))
+        ready = changed(self, {"_function": Functional(module), "_parts": parts})
         ready._try(example)
         return ready
 
     def _first(self, seed: int) -> Tensor:
-        return torch.cat([tensor.detach().ravel().cpu() for tensor in _tensors(self._make(seed)).values()])
+        return torch.cat([tensor.detach().ravel().cpu() for tensor in weights_of(seeded(self._factory, seed))])
 
     def _factory(self) -> nn.Module:
         return self.factory(self._inputs, self._actions or 1) if _takes_sizes(self.factory) else self.factory()
 
-    def _make(self, seed: int) -> nn.Module:
-        with torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed(seed)
-            module = self._factory()
-        if not isinstance(module, nn.Module):
-            raise SettingError(f"Network's factory must return a torch.nn.Module, got {type(module).__name__}")
-        return module.eval()
-
     def _split(self, weights: Tensor) -> tuple[list[Tensor], Tensor]:
         """The module's tensors, and the statistics of the inputs."""
         *pieces, statistics = weights.split([*(math.prod(part.shape) for part in self._parts), self.statistics], 1)
-        parts = [piece.view(len(weights), *part.shape) for piece, part in zip(pieces, self._parts, strict=True)]
-        return parts, statistics
+        learners = len(weights)
+        return [piece.view(learners, *part.shape) for piece, part in zip(pieces, self._parts, strict=True)], statistics
 
     def _call(self, parts: Sequence[Tensor], vectors: Tensor) -> Tensor:
-        named = dict(zip(_tensors(self._module), parts, strict=True))
-        others = {name: kept.to(vectors.device) for name, kept in self._module.named_buffers() if name not in named}
-
-        def one(own: dict[str, Tensor], inputs: Tensor) -> Tensor:
-            return torch.func.functional_call(self._module, (own, others), inputs)
-
-        return torch.func.vmap(one)(named, vectors).reshape(*vectors.shape[:2], -1)
+        if len(vectors) == 1:  # vmap costs as much as a small network does
+            outputs = self._function([part.squeeze(0) for part in parts], vectors[0])
+        else:
+            outputs = torch.func.vmap(self._function)(parts, vectors)
+        return outputs.reshape(*vectors.shape[:2], -1)
 
     def _try(self, example: Tensor) -> None:
-        if not any(parameter.requires_grad for parameter in self._module.parameters()):
+        if not any(part.learnt for part in self._parts):
             raise SettingError("Network's module has no parameters to learn")
         weights = self.initial(np.zeros(1)).float()
         try:
@@ -176,11 +168,6 @@ class Network(DenseFeatures):
             ) from error
         if outputs.shape[2] != (wanted := self._actions or 1):
             raise SettingError(f"Network's module must have {wanted} output(s) here, but has {outputs.shape[2]}")
-
-
-def _tensors(module: nn.Module) -> dict[str, Tensor]:
-    buffers = {name: buffer for name, buffer in module.named_buffers() if buffer.is_floating_point()}
-    return dict(module.named_parameters()) | buffers
 
 
 def _takes_sizes(factory: Any) -> bool:
