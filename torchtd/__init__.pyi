@@ -35,6 +35,12 @@ from .features import Tiles as Tiles
 from .memory.memory import Memory as Memory
 from .memory.weights import Weights as Weights
 from .ops.noise import Noise as Noise
+from .optimizers import SGD as SGD
+from .optimizers import Adagrad as Adagrad
+from .optimizers import Adam as Adam
+from .optimizers import ObGD as ObGD
+from .optimizers import Optimizer as Optimizer
+from .optimizers import RMSProp as RMSProp
 from .policies import EpsilonGreedy as EpsilonGreedy
 from .policies import Fixed as Fixed
 from .policies import Policy as Policy
@@ -67,6 +73,7 @@ from .rules import Sarsa as Sarsa
 from .rules import TraceRule as TraceRule
 from .rules import Transition as Transition
 from .rules import TreeBackup as TreeBackup
+from .rules.base import Defaults as Defaults
 from .run.fit import fit as fit
 from .run.resume import resume as resume
 from .run.rollout import rollout as rollout

@@ -17,9 +17,18 @@ from torchtd.errors import SettingError
 FieldPath = tuple[str | int, ...]
 
 
-def setting(default: Any, *, low: float = -math.inf, high: float = math.inf, help: str = "") -> Any:
-    """Declare a numeric dataclass field with its limits and its help on the command line."""
-    return dataclasses.field(default=default, metadata={"limits": (low, high), "help": help})
+def setting(
+    default: Any,
+    *,
+    low: float = -math.inf,
+    high: float = math.inf,
+    help: str = "",
+    words: Sequence[str] = (),
+    **field_options: Any,
+) -> Any:
+    """Declare a numeric dataclass field with its limits and its help. It also takes any of `words` for a number."""
+    metadata = {"limits": (low, high), "help": help, "words": tuple(words)}
+    return dataclasses.field(default=default, metadata=metadata, **field_options)
 
 
 def option(default: Any, help: str = "", *, choices: Iterable[str] = (), **field_options: Any) -> Any:
@@ -82,6 +91,10 @@ def _unless_deferred(method: Callable[..., Any], instead: Callable[[Any], Any]) 
 def _check_field(field: dataclasses.Field[Any], value: Any) -> None:
     if "choices" in field.metadata:
         check_choice(field.name, value, field.metadata["choices"])
+    elif field.metadata.get("words") and isinstance(value, str):
+        if value not in field.metadata["words"]:
+            words = " or ".join(map(repr, field.metadata["words"]))
+            raise SettingError(f"{field.name} must be a number or {words}, got {value!r}")
     elif "limits" in field.metadata and not (value is None and field.default is None):
         holds_several = isinstance(value, tuple) and isinstance(field.default, tuple)
         for number in value if holds_several else [value]:

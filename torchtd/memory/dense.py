@@ -1,15 +1,28 @@
 """Weights that all take part in every value, and their trace."""
 
+import functools
 from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from torchtd.features.base import DenseFeatures, vectors_of
+from torchtd.memory.descent import Optimized, Term
 from torchtd.memory.shares import Origins
 from torchtd.memory.traces import Trace
-from torchtd.memory.weights import NOTHING, Layout, Weights
-from torchtd.ops.state import Variable
+from torchtd.memory.weights import Layout, Weights, norm, only_rows
+from torchtd.ops import nesting
+
+
+class _Pass(NamedTuple):
+    """A forward pass, which serves every read and gradient at its observations until the weights change."""
+
+    obs: Tensor
+    moment: tuple[Any, ...]
+    vectors: Tensor
+    values: Tensor  # [env, action or 1]
+    pullback: Callable[[Tensor], Tensor]
 
 
 class DenseWeights(Weights):
@@ -22,83 +35,114 @@ class DenseWeights(Weights):
         state = self.state
         self.every = torch.arange(self.size, device=state.device).expand(state.lanes, self.size)
         self._pending = self.like_gradient() if self.update == "episode" else None
+        self._passes: dict[int, _Pass] = {}
         if state.shared:
             self._pool = state.zeros(self.size, dtype=state.dtype, per_learner=True)
-
-    def like_gradient(self) -> Variable:
-        """Zeros, [env, weight]."""
-        state = self.state
-        return Variable(state, torch.zeros((), dtype=state.dtype, device=state.device).expand(self.every.shape))
+        self._make_descent()
 
     def read(self, obs: Tensor, action: Tensor | None = None) -> Tensor:
-        values = self._read_all(obs)
-        return (values.gather(1, self._checked(action)) if self.actions else values)[:, 0]
+        values = self._forward(obs).values
+        return (values.gather(1, self._checked(action)) if self.actions else values.clone())[:, 0]
 
-    def _add(self, obs: Tensor, action: Tensor | None, amount: Tensor) -> None:
-        state = self.state
-        if self.features.linear or not state.shared or self._pending is not None:
-            self.move(amount * self.gradient(obs, action))
-            return
-        # A network sums over the environments in its backward pass, and never holds a gradient for each.
-        mix = self._only(state.active, amount * self._taken(action)).view(state.learners, state.envs, -1)
-        self.flat += self.features.gradient(self.flat, self._by_learner(obs), mix) / state.full_envs
+    def add(
+        self,
+        obs: Tensor,
+        action: Tensor | None = None,
+        *,
+        by: Tensor | float,
+        where: Tensor | None = None,
+        share: Tensor | None = None,
+    ) -> None:
+        with self.only(where):
+            state, amount = self.state, self.column(by)
+            # The backward pass can sum over a learner's rows, and then never holds a gradient for each.
+            if self._pending is None and (state.sampling or (state.shared and not self.features.linear)):
+                self.note(Term(state.active, amount, visit=(obs, action), gradient=self.slope(obs, action)))
+            else:
+                gradient = self.gradient(obs, action)
+                self.move(Term(state.active, amount, gradient, gradient=lambda: gradient))
 
-    def gradient(self, obs: Tensor, action: Tensor | None) -> Tensor:
-        """Of each environment's value: [env, weight]."""
-        state, weights = self.state, self.flat
-        if state.shared and not self.features.linear:
-            weights = weights.repeat_interleave(state.envs, 0)
-        return self.features.gradient(weights, self._vectors(obs)[:, None], self._taken(action)[:, None])
+    def gradient(self, obs: Tensor, action: Tensor | None = None) -> Tensor:
+        state, done, mix = self.state, self._forward(obs), self._taken(action)[:, None]
+        if state.envs == 1:
+            return done.pullback(mix)
+        weights = self.flat if self.features.linear else self.flat.repeat_interleave(state.envs, 0)
+        return self.features.gradient(weights, done.vectors[:, None], mix)
 
     def terms(self, obs: Tensor, action: Tensor | None = None) -> tuple[Tensor, Tensor]:
         return self.every, self.gradient(obs, action)
 
-    def move(self, increment: Tensor) -> None:
-        """Add each environment's increment, [env, weight]."""
+    def move(self, term: Term) -> None:
         if self._pending is None:
-            self._land(increment, self.state.active)
+            self.note(term)
         else:
-            self._pending.set(self._pending.get() + increment)
+            self._pending.set(self._pending.get() + term.by * term.along)  # type: ignore[operator]
 
     def end_episode(self, done: Tensor) -> None:
         if self._pending is not None:
-            self._land(self._pending.get(), self.state.masked(done))
+            self.note(Term(self.state.masked(done), along=self._pending.get()))
             self._pending.set(0, done)
 
-    def _land(self, increment: Tensor, lanes: Tensor | None) -> None:
-        state, increment = self.state, self._only(lanes, increment)
-        if not state.shared:
-            self.increments += increment
-            return
+    def forget(self) -> None:
+        self._passes.clear()
+
+    def _apply(self, terms: list[Term]) -> None:
+        def total(factor: Tensor | None) -> Tensor:
+            return functools.reduce(torch.add, [self._mean(term, factor) for term in terms])
+
+        if isinstance(self.descent, Optimized):
+            self.descent.step(terms, total, self._change)
+        else:
+            self._learnt_part(self.increments).add_(self._learnt_part(total(None)))
+
+    def _mean(self, term: Term, factor: Tensor | None) -> Tensor:
+        """Each learner's mean increment, times its `factor`: [learner, weight]."""
+        state, by = self.state, term.by
+        if factor is not None:
+            factor = state.spread(factor, state.envs)
+            by = factor if by is None else by * factor
+        if term.visit is not None:
+            mix = only_rows(term.lanes, by * self._taken(term.visit[1])).view(state.learners, state.envs, -1)  # type: ignore[operator]
+            pullback = self._forward(term.visit[0]).pullback
+            return pullback(mix / state.envs) if state.sampling else pullback(mix) / state.full_envs
+        assert term.along is not None
+        increment = only_rows(term.lanes, term.along if by is None else by * term.along)
+        if state.sampling or not state.shared:
+            return state.mean(increment)
         # Summed apart from the weights, beside which one environment's share could round to nothing
         state.accumulate(self._pool, self.every, increment)
-        self.flat += self._pool / self._envs[:: state.envs, None]
+        mean = self._pool / self._envs[:: state.envs, None]
         self._pool.zero_()
+        return mean
 
     def _read_all(self, obs: Tensor) -> Tensor:
-        return self.features.values(self.flat.view(-1, *self.shape), self._by_learner(obs)).flatten(0, 1)
+        return self._forward(obs).values.clone()
 
-    def _vectors(self, obs: Tensor) -> Tensor:
-        return vectors_of(self.features, obs, self.count, self.state.dtype)
-
-    def _by_learner(self, obs: Tensor) -> Tensor:
-        return self._vectors(obs).unflatten(0, (self.state.learners, -1))
+    def _forward(self, obs: Tensor) -> _Pass:
+        # What one block of a `when` or a `repeat` has computed is of no use in another.
+        moment = obs._version, self.flat._version, nesting.present()
+        done = self._passes.get(id(obs))
+        if done is None or done.moment != moment:
+            vectors = vectors_of(self.features, obs, self.count, self.state.dtype)
+            by_learner = vectors.unflatten(0, (self.state.learners, -1))
+            values, pullback = self.features.forward(self.flat.view(-1, *self.shape), by_learner)
+            if any(other.moment[1] != moment[1] for other in self._passes.values()):
+                self.forget()
+            done = self._passes[id(obs)] = _Pass(obs, moment, vectors, values.flatten(0, 1), pullback)
+        return done
 
     def _taken(self, action: Tensor | None) -> Tensor:
         if not self.actions:
             return self.column(1.0)
         return (self._checked(action) == torch.arange(self.actions, device=self.state.device)).to(self.state.dtype)
 
-    @staticmethod
-    def _only(lanes: Tensor | None, increment: Tensor) -> Tensor:
-        return increment if lanes is None else torch.where(lanes[:, None], increment, NOTHING)
-
 
 class DenseTrace(Trace):
     """Keeps z for every weight."""
 
-    def __init__(self, weights: DenseWeights, kind: str) -> None:
+    def __init__(self, weights: Weights, kind: str) -> None:
         self._weights, self._kind, self._z = weights, kind, weights.like_gradient()
+        self._every = torch.arange(weights.size, device=weights.state.device).expand(weights.state.lanes, weights.size)
         info = torch.finfo(weights.state.dtype)
         self._negligible = info.tiny / info.eps  # smaller numbers lead to subnormal ones, which are slow
 
@@ -110,9 +154,10 @@ class DenseTrace(Trace):
             replaced = active.any(2, keepdim=True).expand_as(active) if self._kind == "clearing" else active
             z = torch.where(replaced.reshape(z.shape), 0, z)
         self._z.set(z + weights.column(by) * gradient)
+        self._note_mark(lambda: gradient)
 
     def update(self, by: Tensor, decay: Tensor | float) -> None:
-        self._weights.move(self._weights.column(by) * self._z.get())
+        self._weights.move(self._term(by, decay)._replace(along=self._z.get()))
         self.scale(decay)
 
     def scale(self, factor: Tensor | float) -> None:
@@ -125,6 +170,15 @@ class DenseTrace(Trace):
     def read(self, obs: Tensor, action: Tensor | None = None) -> Tensor:
         return (self._z.get() * self._weights.gradient(obs, action)).sum(1)
 
+    def get(self) -> Tensor:
+        return self._z.get()
+
+    def add_vector(self, vector: Tensor, *, by: Tensor | float = 1.0) -> None:
+        self._z.set(self._z.get() + self._weights.column(by) * vector)
+
+    def norm(self, p: float = 2) -> Tensor:
+        return norm(self._z.get(), p)
+
     def each(self, use: Callable[[Tensor, Tensor, Tensor], None]) -> None:
         z = self._z.get()
-        use(self._weights.every, z, self._weights.state.masked(torch.ones_like(z[:, 0], dtype=torch.bool))[:, None])
+        use(self._every, z, self._weights.state.masked(torch.ones_like(z[:, 0], dtype=torch.bool))[:, None])

@@ -1,28 +1,37 @@
 """What a rule may keep besides its values."""
 
+import contextlib
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from torchtd.config.checks import check_choice
+from torchtd.config.checks import check_choice, check_count, check_kind
 from torchtd.errors import SettingError
 from torchtd.features import Features, Table
 from torchtd.features.base import encode
 from torchtd.memory.dense import DenseTrace, DenseWeights
+from torchtd.memory.descent import Optimized
 from torchtd.memory.entries import Entries, new_entries
 from torchtd.memory.history import Cells, History
+from torchtd.memory.minibatch import Minibatch
 from torchtd.memory.shared_table import SharedTable, SharedTableTrace
 from torchtd.memory.shares import Origins
 from torchtd.memory.sparse import SparseTrace, SparseWeights
 from torchtd.memory.traces import KINDS, OneStepTrace, Trace
 from torchtd.memory.weights import Layout, Totals, Weights
 from torchtd.ops import primitives
-from torchtd.ops.state import Variable
+from torchtd.ops.state import PerLearner, Variable
+from torchtd.optimizers import Optimizer
+from torchtd.schedules import VisitDecay
 
 Repeat = Callable[[Tensor, Callable[[Tensor], None]], None]
+# (features, actions, the array's number) -> the fields of a `Layout` for another array over those features
+Prepare = Callable[[Features, int, int], dict[str, Any]]
+
+MAX_BATCH = 2**20
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,30 +48,60 @@ class Constant(Features):
 class Memory:
     """Handed to `Rule.memory`. What it makes is batched, shared, saved and stopped along with the values."""
 
-    def __init__(self, values: Weights, observation: Callable[[], Tensor]) -> None:
+    def __init__(self, values: Weights, observation: Callable[[], Tensor], prepare: Prepare) -> None:
         self.values, self._state, self.observation = values, values.state, observation
         self.tabular = isinstance(values.features, Table)
         self.episodic: list[Weights | Trace | History] = [values]
         self.estimates: list[Weights] = []  # the other estimates of the values, which start where they do
+        self.arrays, self._prepare = [values], prepare
+        self.observing = [values] if values.features.statistics else []  # the networks with running statistics
 
-    def weights(self, init: float = 0.0, per_action: bool = True) -> Weights:
-        """Another array over the same features. With `per_action=False` it has no action axis."""
-        self.require_linear("this rule has a second array over the features, so it")
-        return self._weights(init=init, actions=self.values.actions * per_action, step_sizes=None)
+    def weights(
+        self, init: float = 0.0, per_action: bool = True, features: Features | None = None, step_size: str | None = None
+    ) -> Weights:
+        """Another array, over the same features or over these. A network gets first weights of its own.
+
+        With `per_action=False` it has no action axis. It learns by plain SGD, unless `step_size` names the field of
+        the rule that multiplies its increments: it then has the run's optimiser, with slots of its own.
+        """
+        values, optimizer = self.values, self.values.layout.optimizer
+        layout = {"init": init, "actions": values.actions if per_action else 0, "optimizer": None}
+        if features is not None or not values.features.linear:
+            check_kind("features", features or values.features, Features, "td.MLP()")
+            layout |= self._prepare(features or values.features, layout["actions"], len(self.arrays))  # type: ignore[arg-type]
+        if step_size is not None and isinstance(optimizer, Optimizer):
+            layout |= {"optimizer": optimizer, "step_size": step_size}
+        return self._weights(**layout)
 
     def more_values(self) -> Weights:
         """Another estimate of the values, with the same start and its own visit counts."""
         self.estimates.append(self._weights())
         return self.estimates[-1]
 
+    def frozen(self) -> Weights:
+        """A copy of the values that is there to be read, such as a target network. `copy_from` brings it up to date."""
+        layout = self.values.layout._replace(optimizer=None, update="step")
+        self.estimates.append(new_weights(layout, self.values.origins))
+        self.arrays.append(self.estimates[-1])
+        return self.estimates[-1]
+
+    def minibatch(self, size: int) -> Minibatch:
+        """A way to read and add with a row for each of `size` samples, in place of one for each environment."""
+        if self.values.update != "step" or isinstance(self.values.layout.optimizer, VisitDecay):
+            raise SettingError("a rule that learns from minibatches needs update='step', and no VisitDecay")
+        return Minibatch(self._state, check_count("batch", size, MAX_BATCH), self.arrays)
+
     def number(self, init: float = 0.0) -> Weights:
         """One weight for each learner, which every observation reads and adds to."""
-        return self._weights(features=Constant(), n_features=1, actions=0, init=init, step_sizes=None)
+        return self._weights(features=Constant(), n_features=1, actions=0, init=init, optimizer=None)
 
-    def trace(self, kind: str = "accumulating", of: Weights | None = None, listed: bool = False) -> Trace:
+    def trace(
+        self, kind: str = "accumulating", of: Weights | None = None, listed: bool = False, dense: bool = False
+    ) -> Trace:
         """An eligibility trace for the values, or for the weights `of`.
 
-        A `listed` one is for `each` alone, which then skips its zeros.
+        A `listed` one is for `each` alone, which then skips its zeros. A `dense` one keeps a number for every weight
+        whatever the features are, and so has `get`, `add_vector` and `norm`.
         """
         check_choice("trace", kind, KINDS)
         weights = of or self.values
@@ -71,7 +110,7 @@ class Memory:
                 f"trace={kind!r} needs features that are 0 or 1, and those of {type(weights.features).__name__} "
                 "are not: use 'accumulating'"
             )
-        if isinstance(weights, DenseWeights):
+        if dense or isinstance(weights, DenseWeights):
             return self._episodic(DenseTrace(weights, kind))
         assert isinstance(weights, SparseWeights)
         active = 0 if listed else encode(weights.features, self.observation(), weights.count).shape[1]
@@ -104,6 +143,10 @@ class Memory:
         dtype = state.dtype if isinstance(init, float) else None
         return Variable(state, torch.full((state.lanes, *shape), init, dtype=dtype, device=state.device))
 
+    def per_learner(self, init: float = 0.0, *shape: int) -> PerLearner:
+        """A number, or an array of `shape`, that a learner's environments share. An int gives int64."""
+        return PerLearner(self._state, init, *shape)
+
     def loop(self, most: int | None = None, rare: bool = False) -> Repeat:
         """A function `repeat(count, block)`, which calls `block(number)` for each number below an environment's count.
 
@@ -127,17 +170,44 @@ class Memory:
         if not self.values.features.linear:
             raise SettingError(f"{what} needs values that are linear in the weights, and a Network's are not")
 
+    @contextlib.contextmanager
+    def stepping(self, rule: Any, optimizer: Optimizer | None) -> Iterator[None]:
+        """Holds one step, in which the schedules of `rule` and `optimizer` have their present values."""
+        descents = [array.descent for array in self.arrays if isinstance(array.descent, Optimized)]
+        for descent in descents:
+            alpha = getattr(rule, descent.step_size, None)
+            if optimizer is None or not isinstance(alpha, Tensor):
+                raise SettingError(
+                    f"an optimizer needs a step size, but {type(rule).__name__} has no {descent.step_size}"
+                )
+            descent.present = optimizer, self._state.mean(alpha[:, None])
+        try:
+            yield
+        finally:
+            for descent in descents:
+                descent.present = None
+            for part in *self.arrays, *self.episodic:
+                if not isinstance(part, History):
+                    part.forget()
+
     def begin_step(self, obs: Tensor, action: Tensor, next_obs: Tensor) -> None:
         """Note the visit that the rule is about to learn from."""
         if self._state.shared:
             self.values.origins.note_step(obs, action, next_obs)
 
     def end_episode(self, done: Tensor) -> None:
-        for part in self.episodic:
-            part.end_episode(done)
+        with contextlib.ExitStack() as updates:  # a trace may hold a part of its weights' pending increment
+            for array in self.arrays:
+                updates.enter_context(array.as_one())
+            for part in self.episodic:
+                part.end_episode(done)
 
     def _weights(self, **differences: Any) -> Weights:
-        return self._episodic(new_weights(self.values.layout._replace(**differences), self.values.origins))
+        weights = new_weights(self.values.layout._replace(**differences), self.values.origins)
+        self.arrays.append(weights)
+        if weights.features.statistics:
+            self.observing.append(weights)
+        return self._episodic(weights)
 
     def _episodic(self, part: Any) -> Any:
         self.episodic.append(part)

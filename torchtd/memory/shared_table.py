@@ -8,6 +8,7 @@ happened since, such as an ending or a ratio, and would move the values that the
 import torch
 from torch import Tensor
 
+from torchtd.memory.descent import Term
 from torchtd.memory.sparse import SparseTrace, SparseWeights
 from torchtd.memory.weights import NOTHING
 
@@ -18,7 +19,7 @@ class SharedTable(SparseWeights):
         self._push(index, self.column(NOTHING), self._active(), visitors=1.0)
         visitors = self._pooled(index)[1].clamp(min=1)
         self._empty_pool(index)
-        return self._sized(index, 1 / visitors, visitors)[:, 0]
+        return self.descent.sized(index, 1 / visitors, visitors)[:, 0]
 
     def visit_share(self, obs: Tensor, action: Tensor | None) -> Tensor:
         """The share of the visit that `obs` comes from, which may be a new one."""
@@ -28,14 +29,8 @@ class SharedTable(SparseWeights):
         self.visit(obs, action)
         return self.share(obs, action)
 
-    def add(
-        self,
-        obs: Tensor,
-        action: Tensor | None = None,
-        *,
-        by: Tensor | float,
-        where: Tensor | None = None,
-        share: Tensor | None = None,
+    def _add(
+        self, obs: Tensor, action: Tensor | None, amount: Tensor, where: Tensor | None, share: Tensor | None
     ) -> None:
         if share is None:
             share = self.origins.carried(obs, self)
@@ -43,18 +38,18 @@ class SharedTable(SparseWeights):
             with self.only(where):
                 index = self.visit(obs, action)
             if self.update == "step":
-                self._add_mean(index, self.column(by), where)
+                self._add_mean(index, amount, where)
                 return
             share = self.share(obs, action)
         with self.only(where):
-            self._add_at(self.index(obs, action), self.column(by) * share[:, None])
+            self._add_at(self.index(obs, action), amount * share[:, None])
 
     def add_with_correction(self, obs: Tensor, by: Tensor, next_obs: Tensor, correction: Tensor, where: Tensor) -> None:
         """By shares, the corrections from a state's many predecessors would add up and diverge, so they join its mean.
 
         That leaves the fixed point alone, because an environment's own outcome never changes the divisor of its `by`.
         """
-        if self.update != "step":
+        if self.update != "step" or self.state.sampling:
             super().add_with_correction(obs, by, next_obs, correction, where)
             return
         here = self.visit(obs, None)
@@ -64,6 +59,8 @@ class SharedTable(SparseWeights):
             self._push(there, self.column(correction), self._active(), visitors=there != here)
         self._settle_mean(there)
         self._settle_mean(here)
+        if self.optimized:
+            self.note(Term(self.state.active, self.column(by), gradient=self.slope(obs, None)))
 
     def _add_mean(self, index: Tensor, amount: Tensor, where: Tensor | None) -> None:
         """Count the visitors while their increments are summed, which saves a pass over the environments."""
@@ -75,7 +72,7 @@ class SharedTable(SparseWeights):
     def _settle_mean(self, index: Tensor) -> None:
         total, visitors = self._pooled(index)
         visitors = visitors.clamp(min=1)
-        self._land(index, self._sized(index, total / visitors, visitors))
+        self._land(index, self.descent.sized(index, total / visitors, visitors))
 
     def _settle(self, index: Tensor) -> None:
         total, visitors = self._pooled(index)
@@ -92,13 +89,15 @@ class SharedTableTrace(SparseTrace):
         # The new visit lands as a one-step rule's does, so that λ = 0 has the same bits in a sweep as alone.
         table = self._weights
         self._clear_replaced(obs, action)
-        table.add(obs, action, by=(table.column(by) * table.column(weight))[:, 0])
-        self.update(by, decay)
+        with table.as_one():
+            table.add(obs, action, by=(table.column(by) * table.column(weight))[:, 0])
+            self.update(by, decay)
         self._mark_by(table.index(obs, action), weight * decay, table.share(obs, action))
 
     def mark(self, obs: Tensor, action: Tensor | None = None, by: Tensor | float = 1.0) -> None:
         self._clear_replaced(obs, action)
         self._mark_by(self._weights.index(obs, action), by, self._weights.visit_share(obs, action))
+        self._note_mark(self._weights.slope(obs, action))
 
     def _clear_replaced(self, obs: Tensor, action: Tensor | None) -> None:
         self._clear_actions(obs, action)

@@ -6,12 +6,15 @@ from collections.abc import Callable, Iterator, Sequence
 import torch
 from torch import Tensor
 
+from torchtd.errors import SettingError
 from torchtd.features.base import encode
+from torchtd.memory.descent import Optimized, Term
 from torchtd.memory.entries import Entries, new_entries
 from torchtd.memory.shares import Origins
 from torchtd.memory.traces import Trace
-from torchtd.memory.weights import NOTHING, Layout, Totals, Weights
+from torchtd.memory.weights import NOTHING, Layout, Weights, only_rows
 from torchtd.ops.primitives import any_nonzero, ordered_sum
+from torchtd.schedules import VisitDecay
 
 # An amount and its weight. A shared table divides an entry's summed amounts by their summed weights, if above 1.
 Increment = tuple[Tensor, Tensor | float]
@@ -24,18 +27,55 @@ class SparseWeights(Weights):
         super().__init__(layout, origins)
         state = self.state
         self._pending = new_entries(state, self.size, 1) if self.update == "episode" else None
-        self._visits = None if layout.step_sizes is None else Totals(state, self.size, torch.int64)
+        self._make_descent()
         if state.shared:
             self._pool = state.zeros(self.size, 2, dtype=state.dtype, per_learner=True)  # increments, visitors
 
     def read(self, obs: Tensor, action: Tensor | None = None) -> Tensor:
         return ordered_sum(self.at(self.index(obs, action)))
 
+    def add(
+        self,
+        obs: Tensor,
+        action: Tensor | None = None,
+        *,
+        by: Tensor | float,
+        where: Tensor | None = None,
+        share: Tensor | None = None,
+    ) -> None:
+        state, amount = self.state, self.column(by)
+        if state.sampling:
+            with self.only(where):
+                index = self.index(obs, action)
+                state.accumulate(
+                    self.increments, index, only_rows(state.active, amount / state.envs).expand(index.shape)
+                )
+        else:
+            self._add(obs, action, amount, where, share)
+        if self.steps_now:
+            self.note(Term(state.masked(where), amount, gradient=self.slope(obs, action)))
+
+    @property
+    def steps_now(self) -> bool:
+        """Whether an optimiser must hear of each increment, which waits for it in `increments`."""
+        return self.optimized and self._pending is None
+
+    def gradient(self, obs: Tensor, action: Tensor | None = None) -> Tensor:
+        index, slopes = self.terms(obs, action)
+        return slopes.new_zeros(len(index), self.size).scatter_add(1, index, slopes)
+
+    def move(self, term: Term) -> None:
+        if self._pending is not None or isinstance(self.layout.optimizer, VisitDecay):
+            raise SettingError("a whole vector cannot be added to sparse weights under update='episode' or VisitDecay")
+        self.increments += self.state.mean(only_rows(term.lanes, term.by * term.along))  # type: ignore[operator]
+        if self.optimized:
+            self.note(term)
+
     @contextlib.contextmanager
     def adding(self, obs: Tensor, action: Tensor | None, by: Tensor) -> Iterator[None]:
-        if self._pending is not None or not self.state.shared:
-            self.add(obs, action, by=by)
-            yield
+        if self._pending is not None or not self.state.shared or self.optimized or self.state.sampling:
+            with super().adding(obs, action, by):
+                yield
             return
         index = self.visit(obs, action)
         self._push(index, self.column(by), self._active())
@@ -83,8 +123,7 @@ class SparseWeights(Weights):
     def visit(self, obs: Tensor, action: Tensor | None) -> Tensor:
         """`index`, counted as a visit."""
         index = self.index(obs, action)
-        if self._visits is not None:
-            self._visits.add(index, torch.ones_like(index))
+        self.descent.visit(index)
         return index
 
     def at(self, index: Tensor) -> Tensor:
@@ -93,9 +132,19 @@ class SparseWeights(Weights):
     def end_episode(self, done: Tensor) -> None:
         if self._pending is not None:
             self.add_each(self._pending, lambda _, pending: (pending, 0.0), zeroed, done)
+            if self.optimized:
+                self.note(Term(self.state.masked(done)))
 
-    def _add(self, obs: Tensor, action: Tensor | None, amount: Tensor) -> None:
-        self._add_at(self.visit(obs, action), amount)
+    def _add(
+        self, obs: Tensor, action: Tensor | None, amount: Tensor, where: Tensor | None, share: Tensor | None
+    ) -> None:
+        with self.only(where):
+            self._add_at(self.visit(obs, action), amount)
+
+    def _apply(self, terms: list[Term]) -> None:
+        assert isinstance(self.descent, Optimized)
+        self.descent.step(terms, self.increments.mul, self._change)
+        self.increments.zero_()
 
     def _add_at(self, index: Tensor, amount: Tensor) -> None:
         if self._pending is not None:
@@ -114,17 +163,11 @@ class SparseWeights(Weights):
     def _active(self) -> Tensor | None:
         return None if self.state.active is None else self.state.active[:, None]
 
-    def _sized(self, index: Tensor, amount: Tensor, visitors: Tensor | float) -> Tensor:
-        """`amount` times each entry's own step size, if it has one."""
-        if self._visits is None or self.layout.step_sizes is None:
-            return amount
-        return amount * self.layout.step_sizes.at(self._visits.at(index).clamp(min=1).to(amount.dtype), visitors)
-
     def _push(self, index: Tensor, amount: Tensor, live: Tensor | None, visitors: Tensor | float = 0.0) -> None:
         """Add to the weights, or to their pool if they are shared."""
         amount = amount.expand(index.shape)
         if not self.state.shared:
-            amount = self._sized(index, amount, 1.0)
+            amount = self.descent.sized(index, amount, 1.0)
             amount = amount if live is None else torch.where(live, amount, NOTHING)
             self.state.accumulate(self.increments, index, amount)
             return
@@ -141,8 +184,8 @@ class SparseWeights(Weights):
         return self._pool.gather(1, self._pool_index(index)).view(*index.shape, 2).unbind(-1)
 
     def _land(self, index: Tensor, change: Tensor) -> None:
-        moved = self.at(index) + change
-        self.flat.scatter_(1, self.state.by_learner(index), self.state.by_learner(moved))
+        moved = self.state.gather(self.increments, index) + change
+        self.increments.scatter_(1, self.state.by_learner(index), self.state.by_learner(moved))
         self._empty_pool(index)
 
     def _empty_pool(self, index: Tensor) -> None:
@@ -159,6 +202,7 @@ def zeroed(*columns: Tensor) -> Sequence[Tensor]:
 class SparseTrace(Trace):
     """Keeps z for each entry. Under update="episode" it also keeps the increment earned so far, as the weights do."""
 
+    _weights: SparseWeights
     FORMS = 1  # of z, which are an entry's first columns. The first is z itself, and the last moves the weights
 
     def __init__(self, weights: SparseWeights, kind: str, active: int) -> None:
@@ -177,6 +221,7 @@ class SparseTrace(Trace):
         self._clear_actions(obs, action)
         for entry in self._weights.visit(obs, action).unbind(1):
             self._entries.visit(entry, marked)
+        self._note_mark(self._weights.slope(obs, action))
 
     def update(self, by: Tensor, decay: Tensor | float) -> None:
         amount, factor = self._weights.column(by), self._weights.column(decay)
@@ -193,6 +238,8 @@ class SparseTrace(Trace):
             self._entries.each(earn)
         else:
             self._weights.add_each(self._entries, increment, lambda *forms: self._scaled(forms, factor))
+        if self._weights.steps_now:
+            self._weights.note(self._term(by, decay))
 
     def scale(self, factor: Tensor) -> None:
         column = self._weights.column(factor)

@@ -4,12 +4,20 @@ from collections.abc import Callable
 
 from torch import Tensor
 
+from torchtd.errors import SettingError
+from torchtd.memory.descent import Term
 from torchtd.memory.weights import Weights
 
 KINDS = ("accumulating", "replacing", "clearing")
+NOT_DENSE = (
+    "this trace keeps only the weights that it has marked: for get, add_vector and norm, use new.trace(dense=True)"
+)
 
 
 class Trace:
+    _weights: Weights
+    _marked: Callable[[], Tensor] | None = None  # within a step: the gradient of the latest mark, for an optimiser
+
     def learn(self, obs: Tensor, action: Tensor, weight: Tensor | float, by: Tensor, decay: Tensor) -> None:
         """`mark` by `weight`, and then `update`."""
         self.mark(obs, action, weight)
@@ -38,12 +46,34 @@ class Trace:
         """z · gradient."""
         raise NotImplementedError
 
+    def get(self) -> Tensor:
+        """z, [env, weight]."""
+        raise SettingError(NOT_DENSE)
+
+    def add_vector(self, vector: Tensor, *, by: Tensor | float = 1.0) -> None:
+        """z += by * vector."""
+        raise SettingError(NOT_DENSE)
+
+    def norm(self, p: float = 2) -> Tensor:
+        """The p-norm of z, [env]."""
+        raise SettingError(NOT_DENSE)
+
     def each(self, use: Callable[[Tensor, Tensor, Tensor], None]) -> None:
         """Call `use(places in the weights, z, live)`, all [env, k]. It must change nothing where `live` is false."""
         raise NotImplementedError
 
     def end_episode(self, done: Tensor) -> None:
         self.cut(done)
+
+    def forget(self) -> None:
+        vars(self).pop("_marked", None)
+
+    def _note_mark(self, gradient: Callable[[], Tensor]) -> None:
+        if self._weights.optimized:
+            self._marked = gradient
+
+    def _term(self, by: Tensor, decay: Tensor | float) -> Term:
+        return Term(self._weights.state.active, self._weights.column(by), gradient=self._marked, decay=decay)
 
 
 class OneStepTrace(Trace):
@@ -57,9 +87,10 @@ class OneStepTrace(Trace):
         self._marks.append((obs, action, by))
 
     def update(self, by: Tensor, decay: Tensor | float) -> None:
-        while self._marks:
-            obs, action, z = self._marks.pop(0)
-            self._weights.add(obs, action, by=(self._weights.column(by) * self._weights.column(z))[:, 0])
+        with self._weights.as_one():
+            while self._marks:
+                obs, action, z = self._marks.pop(0)
+                self._weights.add(obs, action, by=(self._weights.column(by) * self._weights.column(z))[:, 0])
 
     def scale(self, factor: Tensor) -> None:
         pass

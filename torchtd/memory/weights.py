@@ -1,6 +1,7 @@
 """Arrays of weights, as a rule sees them: read at an observation, add at an observation."""
 
 import contextlib
+import functools
 import math
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
@@ -10,9 +11,12 @@ from torch import Tensor
 
 from torchtd.errors import SettingError
 from torchtd.features import Features
+from torchtd.memory.descent import ByVisits, Descent, Optimized, Term
+from torchtd.memory.scalers import take_in
 from torchtd.memory.shares import Origins
 from torchtd.ops.primitives import in_range
-from torchtd.ops.state import State
+from torchtd.ops.state import State, Variable, mean_where
+from torchtd.optimizers import Optimizer
 from torchtd.schedules import VisitDecay
 
 MAX_WEIGHTS = 2**31 - 1
@@ -28,7 +32,8 @@ class Layout(NamedTuple):
     # When an increment lands: "step" at once, "episode" at its episode's end, "batch" never (`increments` sums them)
     update: str
     allowed: Callable[[Tensor], Tensor] | None = None  # observations -> the actions that `read_all` shows
-    step_sizes: VisitDecay | None = None  # these scale every increment
+    optimizer: Optimizer | VisitDecay | None = None  # None is plain SGD
+    step_size: str = "alpha"  # the field of the rule that the optimiser takes for it
 
 
 class Weights:
@@ -36,7 +41,7 @@ class Weights:
 
     def __init__(self, layout: Layout, origins: Origins) -> None:
         self.layout, self.origins = layout, origins
-        self.state, self.features, self.count, self.actions, init, self.update, self.allowed, _ = layout
+        self.state, self.features, self.count, self.actions, init, self.update, self.allowed, *_ = layout
         state = self.state
         self.shape = (self.count, self.actions) if self.actions and self.features.linear else (self.count,)
         self.size = math.prod(self.shape)
@@ -46,7 +51,11 @@ class Weights:
         first = torch.as_tensor(init, dtype=state.dtype).to(state.device)
         if first.any():
             self.flat.copy_(first if first.dim() == 2 else first.expand(state.lanes)[:: state.envs, None])
-        if self.update == "batch":
+        self._learnt = self.size - self.features.statistics  # the rest scale a network's inputs
+        self._terms: list[Term] | None = None  # within `together`
+        self.optimized = isinstance(layout.optimizer, Optimizer)
+        self.descent = Descent()
+        if self.update == "batch" or (self.optimized and self.features.sparse):
             self.increments = state.zeros(self.size, dtype=state.dtype, per_learner=True)
         if state.shared:
             self._envs = state.constant(state.full_envs, state.dtype)
@@ -75,8 +84,84 @@ class Weights:
 
         A shared table scales it by `share`, which by default is that of the visit that `obs` comes from.
         """
+        raise NotImplementedError
+
+    def add_vector(self, vector: Tensor, *, by: Tensor | float = 1.0, where: Tensor | None = None) -> None:
+        """Add `by` times `vector`, [env, weight], as `add` does a gradient. A learner takes its environments' mean."""
+        if vector.shape != (self.state.lanes, self.size):
+            raise SettingError(
+                f"add_vector takes a tensor of shape [env, {self.size}], got {['env', *vector.shape[1:]]}"
+            )
         with self.only(where):
-            self._add(obs, action, self.column(by))
+            self.move(Term(self.state.active, self.column(by), vector.to(self.state.dtype)))
+
+    def gradient(self, obs: Tensor, action: Tensor | None = None) -> Tensor:
+        """The gradient of each environment's value, [env, weight]."""
+        raise NotImplementedError
+
+    def get(self) -> Tensor:
+        """The weights, [env, weight]."""
+        return self.state.spread(self.flat, self.state.envs).clone()
+
+    def norm(self, p: float = 2) -> Tensor:
+        """The p-norm of the weights, [env]."""
+        return self.state.by_lane(norm(self._learnt_part(self.flat), p))
+
+    def scale(self, factor: Tensor | float, where: Tensor | None = None) -> None:
+        """w *= factor, at once, for the learners that have an environment in `where`."""
+        learnt = self._learnt_part(self.flat)
+        self._assign(learnt, learnt * self._by_learners(factor, where), where)
+
+    def copy_from(self, other: "Weights", rate: Tensor | float = 1.0, where: Tensor | None = None) -> None:
+        """w += rate * (other - w), at once, for the learners that have an environment in `where`. 1 copies exactly."""
+        if other.shape != self.shape:
+            raise SettingError(f"copy_from needs weights of shape {list(self.shape)}, got {list(other.shape)}")
+        new = other.flat
+        if isinstance(rate, Tensor) or rate != 1:
+            share = self._by_learners(rate, where)
+            new = torch.where(share == 1, new, self.flat + share * (new - self.flat))
+        self._assign(self.flat, new, where)
+
+    @contextlib.contextmanager
+    def together(self) -> Iterator[None]:
+        """What the block adds is one update: its gradients are taken at the same weights, for one optimiser step."""
+        if self._terms is not None:
+            yield
+            return
+        self._terms = terms = []
+        try:
+            yield
+        finally:
+            self._terms = None
+        if terms:
+            self._apply(terms)
+
+    def move(self, term: Term) -> None:
+        """Add a term that holds its vector."""
+        raise NotImplementedError
+
+    def note(self, term: Term) -> None:
+        """Make `term` an update, or a part of the one that `together` has begun."""
+        if self._terms is None:
+            self._apply([term])
+        else:
+            self._terms.append(term)
+
+    def slope(self, obs: Tensor, action: Tensor | None) -> Callable[[], Tensor]:
+        """The gradient, for an optimiser that may ask for it."""
+        return functools.partial(self.gradient, obs, action)
+
+    def like_gradient(self) -> Variable:
+        """Zeros, [env, weight]."""
+        state = self.state
+        return Variable(state, torch.zeros((), dtype=state.dtype, device=state.device).expand(state.lanes, self.size))
+
+    def observe(self, obs: Tensor) -> None:
+        """Count `obs` in the running statistics of a network's inputs."""
+        take_in(self.flat[:, self._learnt :], self.features.vector(obs.clone()), self.state)  # type: ignore[attr-defined]
+
+    def forget(self) -> None:
+        """Drop what was kept for the present step."""
 
     def add_with_correction(self, obs: Tensor, by: Tensor, next_obs: Tensor, correction: Tensor, where: Tensor) -> None:
         """The two terms of gradient TD. The `correction`, added in `where`, must vanish at the fixed point."""
@@ -86,8 +171,13 @@ class Weights:
     @contextlib.contextmanager
     def adding(self, obs: Tensor, action: Tensor | None, by: Tensor) -> Iterator[None]:
         """`add`, as one update with what the block adds. Shared weights are then rounded once, and not twice."""
-        self.add(obs, action, by=by)
-        yield
+        with self.as_one():
+            self.add(obs, action, by=by)
+            yield
+
+    def as_one(self) -> contextlib.AbstractContextManager[None]:
+        """`together`, where an optimiser would otherwise take several steps."""
+        return self.together() if self.optimized else contextlib.nullcontext()
 
     def share(self, obs: Tensor, action: Tensor | None = None) -> Tensor:
         """What a visit that is made now counts for: 1, unless other environments visit the same entry of a table."""
@@ -123,8 +213,29 @@ class Weights:
             )
         return tensor
 
-    def _add(self, obs: Tensor, action: Tensor | None, amount: Tensor) -> None:
+    def _make_descent(self) -> None:
+        state, optimizer = self.state, self.layout.optimizer
+        if isinstance(optimizer, VisitDecay):
+            self.descent = ByVisits(state, self.size, optimizer)
+        elif optimizer is not None:
+            self.descent = Optimized(state, self.size, optimizer, self.layout.step_size)
+
+    def _apply(self, terms: list[Term]) -> None:
         raise NotImplementedError
+
+    def _change(self, change: Tensor) -> None:
+        """Add an optimiser's step, [learner, weight]."""
+        self._learnt_part(self.flat).add_(only_rows(self.state.active, self._learnt_part(change)))
+
+    def _learnt_part(self, rows: Tensor) -> Tensor:
+        return rows if self._learnt == self.size else rows[:, : self._learnt]
+
+    def _by_learners(self, number: Tensor | float, where: Tensor | None) -> Tensor:
+        return mean_where(self.state, self.column(number), self.state.masked(where))
+
+    def _assign(self, target: Tensor, new: Tensor, where: Tensor | None) -> None:
+        lanes = self.state.masked(None if where is None else self._per_env(where).expand(self.state.lanes))
+        target.copy_(new if lanes is None else torch.where(self.state.any(lanes)[:, None], new, target))
 
     def _read_all(self, obs: Tensor) -> Tensor:
         raise NotImplementedError
@@ -133,6 +244,20 @@ class Weights:
         if action is None:
             raise SettingError("these are action values: pass the action too, or use read_all")
         return in_range(self._per_env(action), self.actions, "an action")[:, None]
+
+
+def only_rows(lanes: Tensor | None, increment: Tensor) -> Tensor:
+    return increment if lanes is None else torch.where(lanes[:, None], increment, NOTHING)
+
+
+def norm(rows: Tensor, p: float) -> Tensor:
+    if p == 1:
+        return rows.abs().sum(1)
+    if p == 2:
+        return (rows * rows).sum(1).sqrt()
+    if p == math.inf:
+        return rows.abs().amax(1)
+    raise SettingError(f"norm takes p=1, 2 or math.inf, got {p!r}")
 
 
 class Totals:

@@ -1,11 +1,15 @@
 """The tensors that make up a batch of learners. A step changes them in place and keeps nothing else."""
 
+import contextlib
+import functools
 import math
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
+from torchtd.config.component import Place, map_tree
 from torchtd.errors import SettingError
 from torchtd.ops import devices, primitives, unordered_sums
 from torchtd.ops.devices import free_bytes, readable
@@ -42,6 +46,8 @@ class State:
         self.wide = torch.float32 if device.type == "mps" else torch.float64
         self.slots: list[Slot] = []
         self.active: Tensor | None = None  # the lanes that the present step may change; None is all of them
+        self.sampling = False  # whether the rows of a step are, for now, not its environments: see `regrouped`
+        self._own_lanes = self.lanes
         self._settings: list[tuple[str, Tensor, int]] = []
         self._converted: list[tuple[Tensor, Tensor]] = []
         self._free: int | None = None
@@ -87,9 +93,54 @@ class State:
         """Zeros with one row per learner, which the step never sees."""
         return self._allocate(shape, dtype, per_learner=True)
 
-    def masked(self, where: Tensor) -> Tensor:
-        """The active lanes among `where`."""
-        return where if self.active is None else self.active & where
+    def masked(self, where: Any) -> Any:
+        """The active lanes among `where`. None stands for all lanes."""
+        if where is None or self.active is None:
+            return self.active if where is None else where
+        return self.active & where
+
+    @contextlib.contextmanager
+    def regrouped(self, rows: int, lanes: Tensor | None) -> Iterator[None]:
+        """Within the block, each learner has this many lanes, which are active if it has one among `lanes` now."""
+        active = None if lanes is None else self.spread(self.any(lanes), rows)
+        with self._grouped(rows, active, True):
+            yield
+
+    def grouping(self) -> Callable[[], contextlib.AbstractContextManager[None]]:
+        """A way back to the present lanes, from within `regrouped`."""
+        return functools.partial(self._grouped, self.envs, self.active, self.sampling)
+
+    @contextlib.contextmanager
+    def _grouped(self, rows: int, active: Tensor | None, sampling: bool) -> Iterator[None]:
+        before = self.envs, self.lanes, self.active, self.sampling
+        self.envs, self.lanes, self.active, self.sampling = rows, self.learners * rows, active, sampling
+        try:
+            yield
+        finally:
+            self.envs, self.lanes, self.active, self.sampling = before
+
+    def spread(self, value: C, rows: int, then: Callable[[Tensor], Tensor] = lambda tensor: tensor) -> C:
+        """A tensor, or each setting of a component, with each learner's first row repeated this many times."""
+
+        def repeated(tensor: Tensor, place: Place) -> Tensor:
+            if tensor is not value:
+                is_setting = place.is_real or any(tensor is setting for _, setting, _ in self._settings)
+                if tensor.shape != (self._own_lanes,) or not is_setting:
+                    return tensor
+            if len(tensor) == self.learners and rows == 1:
+                return then(tensor)
+            first = tensor.unflatten(0, (self.learners, -1))[:, :1]
+            return then(first.expand(-1, rows, *tensor.shape[1:]).flatten(0, 1))
+
+        return map_tree(value, Tensor, repeated)
+
+    def mean(self, tensor: Tensor) -> Tensor:
+        """Over the rows of each learner."""
+        return tensor if len(tensor) == self.learners else tensor.unflatten(0, (self.learners, -1)).mean(1)
+
+    def any(self, lanes: Tensor) -> Tensor:
+        """For each learner, whether one of its rows is among `lanes`."""
+        return lanes if len(lanes) == self.learners else lanes.unflatten(0, (self.learners, -1)).any(1)
 
     def by_learner(self, tensor: Tensor) -> Tensor:
         """Regroup [lane, k, ...] as [learner, envs * k, ...], to index a tensor that a learner's lanes share."""
@@ -101,7 +152,7 @@ class State:
 
     def accumulate(self, shared: Tensor, index: Tensor, amount: Tensor) -> None:
         """Add each lane's `amount`, [lane, k, ...], to the entries `index` of its learner's row. Repeats add up."""
-        primitives.accumulate(shared, self.by_learner(index), self.by_learner(amount), self.shared)
+        primitives.accumulate(shared, self.by_learner(index), self.by_learner(amount), self.shared or self.sampling)
 
     def by_lane(self, tensor: Tensor) -> Tensor:
         """Repeat each learner's number for each of its lanes."""
@@ -145,6 +196,39 @@ class Variable:
         """Store `value` for the environments in `where`, or for all. One that has stopped keeps what it had."""
         mask = self._state.active if where is None else self._state.masked(where)
         self._tensor[...] = value if mask is None else where_rows(mask, value, self._tensor)
+
+
+class PerLearner:
+    """A tensor that a learner's environments share, kept from step to step. Each of them sees it as its own row."""
+
+    def __init__(self, state: State, init: float, *shape: int) -> None:
+        self._state = state
+        self._tensor = state.zeros(
+            *shape, dtype=state.dtype if isinstance(init, float) else torch.int64, per_learner=True
+        )
+        if init:
+            self._tensor.fill_(init)
+
+    def get(self) -> Tensor:
+        return self._state.spread(self._tensor, self._state.envs).clone()
+
+    def set(self, value: Tensor | float, where: Tensor | None = None) -> None:
+        """Store the mean of `value` over the environments in `where`. A learner with none there keeps what it had."""
+        state, lanes = self._state, self._state.masked(where)
+        if isinstance(value, Tensor) and value.dim():
+            value = mean_where(state, value, lanes)
+        self._tensor[...] = value if lanes is None else where_rows(state.any(lanes), value, self._tensor)
+
+
+def mean_where(state: State, value: Tensor, lanes: Tensor | None) -> Tensor:
+    """Each learner's mean of `value` over its rows among `lanes`. That of whole numbers is rounded down."""
+    if state.envs == 1:
+        return value
+    counted = torch.ones_like(value) if lanes is None else where_rows(lanes, 1, torch.zeros_like(value))
+    total, count = (
+        part.unflatten(0, (state.learners, -1)).sum(1) for part in (torch.where(counted > 0, value, 0), counted)
+    )
+    return total / count.clamp(min=1) if value.is_floating_point() else total // count.clamp(min=1)
 
 
 def where_rows(mask: Tensor, chosen: Tensor | float, other: Tensor) -> Tensor:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from torchtd.config.component import map_tree
-from torchtd.config.sweep import Varying, changed
+from torchtd.config.sweep import Varying
 from torchtd.errors import SettingError
 from torchtd.features import Features
 from torchtd.features.predict import values_at
@@ -56,14 +56,17 @@ def through_acting(values: Learnt, one: Components, extra: dict[str, Tensor], ob
 def _act(values: Learnt, one: Components, extra: dict[str, Tensor], obs: Tensor) -> Tensor:
     rule = one.rule
     if rule.gamma is None:
-        rule = changed(rule, {"gamma": 1.0 if one.env is None else float(one.env.gamma)})
+        rule = rule.with_settings(gamma=1.0 if one.env is None else float(one.env.gamma))
     rule = map_tree(rule, Varying, lambda schedule, place: _NotKept())
     rule = repeated(rule, len(obs), values.weights.dtype, values.weights.device)
     parameters = list(inspect.signature(rule.acting).parameters.values())[1:]
     named = [parameter.name for parameter in parameters if parameter.kind is not parameter.VAR_KEYWORD]
     memory: dict[str, Any] = dict.fromkeys(named, _NotKept())
-    # An array of one weight may be a `number()`, which is not over the features.
-    memory |= {name: values._replace(weights=array) for name, array in extra.items() if array.shape[1:] != (1,)}
+    # An array of one weight may be a `number()`. That, and an array of another length, is not over these features.
+    alike = [
+        name for name, array in extra.items() if array.shape[1:] != (1,) and len(array[0]) == len(values.weights[0])
+    ]
+    memory |= {name: values._replace(weights=extra[name]) for name in alike}
     try:
         return rule.acting(values, **memory).read_all(obs)
     except (AttributeError, KeyError, TypeError) as error:

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchtd import envs, features, policies, rules, schedules
+from torchtd import envs, features, optimizers, policies, rules, schedules
 from torchtd.config.component import Component, given_fields, given_parts, sweeps_in, walk
 from torchtd.config.sweep import Sweep, changed, plain, values_of
 from torchtd.errors import SettingError, warn
@@ -18,7 +18,7 @@ from torchtd.results.warm_start import Start
 
 BUILT_IN: dict[str, type] = {
     name: kind
-    for module in (envs, rules, policies, features, schedules)
+    for module in (envs, rules, policies, features, optimizers, schedules)
     for name in getattr(module, "__all__", vars(module))
     if isinstance(kind := getattr(module, name), type) and issubclass(kind, Component)
 } | {"Start": Start}

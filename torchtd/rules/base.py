@@ -1,18 +1,19 @@
 """The protocol of a rule."""
 
 import dataclasses
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Protocol, Self
 
 from torch import Tensor
 
 from torchtd.config.checks import check_count
 from torchtd.config.component import Component, setting
-from torchtd.config.sweep import Setting, Varying, values_of
+from torchtd.config.sweep import Setting, Varying, changed, values_of
 from torchtd.errors import SettingError
 from torchtd.features import Features
 from torchtd.memory.memory import Memory
 from torchtd.memory.weights import Weights
 from torchtd.ops.noise import Noise
+from torchtd.optimizers import Optimizer
 from torchtd.policies import Policy
 
 
@@ -51,6 +52,14 @@ class Batching(NamedTuple):
     unsettled: str | None = None  # the rule in words, if repeated presentation may move away from its fixed point
 
 
+class Defaults(NamedTuple):
+    """What a rule brings for the arguments that are left out. None keeps the usual default."""
+
+    features: Features | None = None
+    optimizer: Optimizer | None = None
+    policy: Policy | None = None
+
+
 @dataclasses.dataclass(frozen=True)
 class Rule(Component):
     """Turns each transition into increments of the weights, in branch-free tensor code."""
@@ -72,6 +81,14 @@ class Rule(Component):
     def needs_policy(self) -> bool:
         """Whether `update` reads `Transition.policy`."""
         return False
+
+    def defaults(self, steps: int | None, episodes: int | None) -> Defaults:
+        """For a run with this budget for each environment. Both are None where no budget is known, as in `td.fit`."""
+        return Defaults()
+
+    def with_settings(self, **settings: Any) -> Self:
+        """An unchecked copy with another `alpha` or `gamma`. A rule that wraps another passes them on."""
+        return changed(self, settings)
 
     def target_policy(self, behaviour: Policy | None) -> Policy | None:
         """The policy whose values the rule learns while `behaviour` acts. Errors are measured against its values."""
@@ -109,7 +126,7 @@ class Rule(Component):
             return values
 
         def finish(self, values: Weights, **memory: Any) -> None:
-            """Bring `values.flat` up to date before it is read, if `update` learns elsewhere. It is never compiled."""
+            """Bring `values` up to date before they are read, if `update` learns elsewhere. It is never compiled."""
 
 
 def largest_count(name: str, value: Setting, high: int, low: int) -> int:

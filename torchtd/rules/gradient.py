@@ -20,7 +20,8 @@ class TDC(Targeted):
     beta: Setting = setting(0.1, low=0, help="step size of the expected TD error, v")
 
     def memory(self, new: Memory) -> dict[str, Any]:
-        return {"expected_error": new.weights()}
+        new.require_linear("this rule has a second array over the features, so it")
+        return {"expected_error": new.weights(step_size="beta")}
 
     def along_features(self, error: Tensor, expected: Tensor) -> Tensor:
         return error

@@ -55,12 +55,14 @@ class MonteCarlo(Rule):
         return Batching(full_returns=True)
 
     def memory(self, new: Memory) -> dict[str, Any]:
-        if new.tabular and not new.values.layout.step_sizes:
+        if new.tabular and new.values.layout.optimizer is None:
             return {"episode": TableSums(new, self.alpha is None, self.visits == "first")}
         if self.alpha is None:
             raise SettingError("MonteCarlo takes a sample average only in a Table: with other features, give alpha")
         if self.visits == "first":
-            raise SettingError("visits='first' needs features=Table(), and an alpha that is not a VisitDecay")
+            raise SettingError(
+                "visits='first' needs features=Table(), plain SGD, and an alpha that is not a VisitDecay"
+            )
         return {"episode": _Replayed(new)}
 
     def update(self, t: Transition, values: Weights, episode: TableSums | _Replayed) -> None:

@@ -57,8 +57,8 @@ class _TrueOnline(Trace):
 
     def __init__(self, new: Memory) -> None:
         new.require_linear("trace='true-online'")
-        if new.values.update != "step" or new.values.layout.step_sizes:
-            raise SettingError("trace='true-online' needs update='step', and one alpha for all the weights")
+        if new.values.update != "step" or new.values.layout.optimizer is not None:
+            raise SettingError("trace='true-online' needs update='step', plain SGD, and one alpha for all the weights")
         self._values, self._z = new.values, new.trace()
         # In a shared table most of a value's drift is the other environments' doing, and feeding it back is unstable.
         self._expected = None if new.tabular and new.values.state.shared else new.variable()

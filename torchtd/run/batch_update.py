@@ -50,7 +50,7 @@ def settle(recipe: Recipe, whole: Job, start: Tensor | None) -> Tensor:
         raise SettingError("update='batch' needs features=Table(); td.LSTD gives the batch answer of linear TD(λ)")
     # The answer does not depend on the step size, so it is found once, with a step size of 1.
     distinct, copies = _apart_from_alpha(whole.grid) if start is None else (np.arange(whole.grid.size),) * 2
-    settings = changed(whole.settings, {"rule": changed(whole.settings.rule, {"alpha": 1.0})})
+    settings = changed(whole.settings, {"rule": whole.settings.rule.with_settings(alpha=1.0)})
     job = dataclasses.replace(whole.part(distinct), settings=settings)
     first = job.learners()
     _check_rule(settings.rule, first.memory)

@@ -12,8 +12,9 @@ from torchtd.config.checks import check_choice, check_kind
 from torchtd.config.grid import Grid
 from torchtd.config.sweep import Setting
 from torchtd.episodes.episodes import Episodes
-from torchtd.features import Features, Table
+from torchtd.features import Features
 from torchtd.ops.devices import check_device, plain_tensors
+from torchtd.optimizers import Optimizer
 from torchtd.results import storage
 from torchtd.results.folders import claimed
 from torchtd.results.options import Options
@@ -31,6 +32,7 @@ def fit(
     rule: Rule,
     *,
     features: Features | None = None,
+    optimizer: Optimizer | None = None,
     update: str = "step",
     init: Setting = 0.0,
     record: Any = None,
@@ -53,7 +55,7 @@ def fit(
     start, init = start_from(init, episodes.states, episodes.actions)
     budget = int(np.bincount(episodes.dataset).max())
     options = Options("episode", budget, 1, update, record, bins, True, engine, device, dtype, start)
-    settings = Components(None, rule, None, Table() if features is None else features, init)
+    settings = Components(None, rule, None, features, init, None, optimizer)  # type: ignore[arg-type]
     grid = Grid.over(settings, Axis("dataset", episodes.datasets) if episodes.datasets else Axis("seed", range(1)))
     source = Logged(episodes, dtype or torch.float32)
     plan = Plan(settings, grid, options, oversight, saved=False, source=source)

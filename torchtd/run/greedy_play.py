@@ -10,6 +10,7 @@ from torchtd.memory.memory import Memory
 from torchtd.memory.weights import Weights
 from torchtd.ops.devices import plain_tensors
 from torchtd.ops.state import Variable
+from torchtd.optimizers import SGD
 from torchtd.policies import EpsilonGreedy
 from torchtd.results.options import Options
 from torchtd.results.variant import GREEDY_HORIZON, Variant
@@ -58,7 +59,9 @@ def _watching(rule: Rule) -> Rule:
         control, on_policy, needs_prob = True, False, False
 
         def memory(self, new: Memory) -> dict[str, Any]:
-            return super().memory(new) | {"_tally": _Tally(new)}
+            kept = super().memory(new) | {"_tally": _Tally(new)}
+            new.observing.clear()  # the inputs are scaled as they were when training ended
+            return kept
 
         def acting(self, values: Weights, _tally: _Tally, **memory: Any) -> Any:
             return super().acting(values, **memory)
@@ -125,7 +128,7 @@ def _task_gammas(variant: Variant) -> np.ndarray:
 def _play(variant: Variant, rows: np.ndarray, episodes: int, limit: Any, gammas: np.ndarray, engine: str) -> _Played:
     """One episode in each of `episodes` environments, for the learners in these rows."""
     rule = _watching(variant.settings.rule if variant.own_acting else Rule())
-    playing = {"rule": rule, "policy": EpsilonGreedy(0), "init": 0.0, "max_episode_steps": limit}
+    playing = {"rule": rule, "policy": EpsilonGreedy(0), "init": 0.0, "max_episode_steps": limit, "optimizer": SGD()}
     device, dtype = variant.weights.device, variant.weights.dtype
     options = Options("episode", 1, episodes, "step", (), 1, False, engine, device, dtype, None)
     plan = Plan(changed(variant.settings, playing), variant.grid.part(rows), options, Oversight(), saved=False)

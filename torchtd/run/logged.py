@@ -20,7 +20,6 @@ from torchtd.policies import EpsilonGreedy
 from torchtd.results.result import logged_actions
 from torchtd.rules import Rule
 from torchtd.rules.targets import check_target
-from torchtd.step.acting import features_over
 from torchtd.step.experience import Log, LogReader
 from torchtd.step.job import Allowed, Components, Source
 
@@ -52,7 +51,8 @@ class Logged(Source):
         rule = settings.rule
         check_kind("rule", rule, Rule, "td.TD()")
         space = self._space(self.n_actions if _learns_actions(self._steps, rule) else 0)
-        features = features_over(settings.features, space)
+        settings = settings.with_defaults(None, None)
+        features = settings.features.over(space)
         if space.n_observations is None and isinstance(features, Table):
             raise SettingError("these episodes have continuous states: pass features, such as td.Tiles()")
         # The log does not say what policy acted, so an expectation is under the default one.
@@ -77,7 +77,12 @@ class Logged(Source):
         numbered, visits = self._steps.states is not None, self._visits
         logged = logged_actions(visits).flatten(0, 1).to(state.device)
         first = state.constant(datasets * visits.shape[1], torch.int64)
-        return lambda obs: logged[first + obs if numbered else first]
+
+        def allowed(obs: Tensor) -> Tensor:
+            own = state.spread(first, state.envs)  # a minibatch has more rows
+            return logged[own + obs if numbered else own]
+
+        return allowed
 
     def visits(self, by_action: bool) -> Tensor | None:
         """[dataset, state(, action)], where states are numbered."""

@@ -137,6 +137,7 @@ class Plan:
             metrics=metrics,
             dtype=options.dtype or torch.float32,
             device=self._device,
+            space=(space.n_observations, space.bounds),
         )
         job = with_errors(job, by_default=options.record is None)
         if job.update == "batch":

@@ -25,7 +25,7 @@ from torchtd.run.execute import execute
 from torchtd.run.extend import Earlier
 from torchtd.run.plan import Callback, Oversight, Plan
 
-OWN = ("env", "rule", "policy", "features", "record")
+OWN = ("env", "rule", "policy", "features", "optimizer", "record")
 
 
 @plain_tensors
@@ -46,8 +46,8 @@ def resume(
     Args:
         steps, episodes: A larger total budget, for a run that is finished or not.
         device: Another device than the run's own.
-        own: `env`, `rule`, `policy`, `features` or `record` as `td.train` got them, where they hold your own classes
-            or functions. A folder only describes those, because loading runs no code.
+        own: `env`, `rule`, `policy`, `features`, `optimizer` or `record` as `td.train` got them, where they hold your
+            own classes or functions. A folder only describes those, because loading runs no code.
     """
     if unknown := sorted(own.keys() - set(OWN)):
         raise SettingError(f"resume cannot change {unknown[0]}: it takes steps or episodes, and {', '.join(OWN)} again")

@@ -12,6 +12,7 @@ from torchtd.config.sweep import Setting, Sweep
 from torchtd.envs.base import Environment
 from torchtd.features import Features
 from torchtd.ops.devices import plain_tensors
+from torchtd.optimizers import Optimizer
 from torchtd.policies import Policy
 from torchtd.results.folders import claimed
 from torchtd.results.options import Options, budget_of
@@ -29,6 +30,7 @@ def train(
     *,
     policy: Policy | Sweep | None = None,
     features: Features | Sweep | None = None,
+    optimizer: Optimizer | Sweep | None = None,
     seeds: int | Iterable[int] = 1,
     envs: int = 1,
     steps: int | None = None,
@@ -53,6 +55,8 @@ def train(
     Args:
         policy: How actions are chosen. Control rules default to `EpsilonGreedy(0.1)`.
         features: Which weights an observation switches on. The default is `Table()`.
+        optimizer: How an update becomes a step, whose size is the rule's alpha. The default is `SGD()`. An agent such
+            as `DQN` brings its own default policy, features and optimiser.
         seeds: A count, for seeds 0 .. n - 1, or a list.
         envs: Environments that feed each learner's weights.
         steps, episodes: The budget of each environment. Give one of the two.
@@ -76,7 +80,7 @@ def train(
     start, init = start_from(init)
     unit, budget = budget_of(steps, episodes)
     options = Options(unit, budget, envs, update, record, bins, keep_values, engine, device, dtype, start)
-    settings = Components(env, rule, policy, features, init, max_episode_steps)  # type: ignore[arg-type]
+    settings = Components(env, rule, policy, features, init, max_episode_steps, optimizer)  # type: ignore[arg-type]
     plan = Plan(settings, Grid.over(settings, seed_axis(seeds)), options, oversight, saved=out is not None)
     if out is None:
         return execute(plan)

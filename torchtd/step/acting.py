@@ -11,7 +11,7 @@ from torchtd.config.sweep import Sweep, changed, values_of
 from torchtd.envs import Batch
 from torchtd.envs.base import Environment, time_limit, validate_env
 from torchtd.errors import SettingError
-from torchtd.features import Features, Space, Table
+from torchtd.features import Features, Space
 from torchtd.ops.noise import Noise
 from torchtd.ops.primitives import in_range
 from torchtd.ops.state import State
@@ -34,13 +34,15 @@ class Acting(Source):
         validate_env(env)
         check_kind("rule", rule, Rule, "td.QLearning()")
         assert env is not None
+        settings = settings.with_defaults(self.steps, self.episodes)
         policy, learns_actions = _choose_policy(env, rule, as_policy(settings.policy))
         policy = within_available(policy, env)
         check_target(rule, policy, env.n_observations, env.n_actions, learns_actions, env)
         space = space_of(env, env.n_actions if learns_actions else 0)
         limits = [time_limit(env, value) for value in values_of(given)]
         limit = changed(given, {"values": tuple(limits)}) if isinstance(given, Sweep) else limits[0]
-        return Components(env, rule, policy, features_over(settings.features, space), settings.init, limit), space
+        features = settings.features.over(space)
+        return Components(env, rule, policy, features, settings.init, limit, settings.optimizer), space
 
     def budget(self, datasets: np.ndarray) -> tuple[int | None, int | None]:
         return self.steps, self.episodes
@@ -64,12 +66,6 @@ def fit_together(env: Environment, rule: Rule, policy: Policy | None, features: 
     settings, space = Acting().complete(Components(env, rule, policy, features))  # type: ignore[arg-type]
     settings.features.count(space.n_observations)  # raises if they do not suit the task
     return settings
-
-
-def features_over(features: Features | None, space: Space) -> Features:
-    features = Table() if features is None else features
-    check_kind("features", features, Features, "td.Table()")
-    return features.over(space)
 
 
 def space_of(env: Environment, n_actions: int) -> Space:

@@ -20,8 +20,8 @@ from torchtd.step.budget import Clock
 
 
 class Experience(Protocol):
-    def observation(self) -> Tensor:
-        """What each environment shows now."""
+    def observation(self, clock: Clock | None = None) -> Tensor:
+        """What each environment shows now. Without the clock, only the form of the result counts."""
 
     def advance(self, clock: Clock, noise: Noise, values: ActionValues, gamma: Tensor) -> Transition:
         """Take one step."""
@@ -57,7 +57,7 @@ class Simulation:
         self._prob = Variable(state, noise.full(1.0)) if with_prob and self._committed else None
         self._on_policy, self._with_prob = on_policy, with_prob
 
-    def observation(self) -> Tensor:
+    def observation(self, clock: Clock | None = None) -> Tensor:
         return observe(self._env, map_state(Variable.get, self._parts))
 
     def advance(self, clock: Clock, noise: Noise, values: ActionValues | None, gamma: Tensor) -> Transition:
@@ -143,16 +143,21 @@ class LogReader:
         self._log, self._first = log, state.constant(first, torch.int64)
         self._policy, self._n_actions = policy, n_actions
 
-    def observation(self) -> Tensor:
-        return _widened(self._log.obs[self._first])
+    def observation(self, clock: Clock | None = None) -> Tensor:
+        return _widened(self._log.obs[self._first if clock is None else self._row(clock)])
 
     def advance(self, clock: Clock, noise: Noise, values: ActionValues, gamma: Tensor) -> Transition:
-        row = (self._first + clock.steps.get()).clamp(max=len(self._log.obs) - 1)  # a lane that has stopped still reads
+        row = self._row(clock)
         step = {name: None if column is None else _widened(column[row]) for name, column in vars(self._log).items()}
         return _transition(noise, gamma, policy=self._policy, n_actions=self._n_actions, **step)  # type: ignore[arg-type]
 
     def restart(self, done: Tensor, noise: Noise) -> None:
         pass
+
+    def _row(self, clock: Clock) -> Tensor:
+        return (self._first + clock.steps.get()).clamp(
+            max=len(self._log.obs) - 1
+        )  # a lane that has stopped still reads
 
 
 def _widened(column: Tensor) -> Tensor:

@@ -1,6 +1,7 @@
 """A checked description of a batch of learners, which puts their parts together."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any, Protocol, TypeVar
 
@@ -8,18 +9,23 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchtd.config.component import Component, FieldPath, given_fields, replace_settings, setting
+from torchtd.config.checks import check_kind
+from torchtd.config.component import Component, FieldPath, given_fields, replace_settings, require_single, setting
 from torchtd.config.grid import Grid
 from torchtd.config.sweep import Setting, Sweep, Varying, changed
 from torchtd.envs.base import Environment
 from torchtd.errors import SettingError
 from torchtd.features import Features, Space, Table
 from torchtd.memory.memory import Memory, new_weights
+from torchtd.memory.scalers import RewardScaler
 from torchtd.memory.weights import Layout, Weights
 from torchtd.ops.noise import Noise, stream_keys
 from torchtd.ops.state import State
+from torchtd.optimizers import SGD, Optimizer, is_plain
 from torchtd.policies import Policy
 from torchtd.rules import Rule
+from torchtd.rules.base import Defaults
+from torchtd.rules.scaled import RewardScaled
 from torchtd.schedules import VisitDecay
 from torchtd.step.budget import Clock, EpisodeBudget, StepBudget
 from torchtd.step.curves import Curves, bin_end
@@ -42,9 +48,19 @@ class Components(Component):
     features: Features
     init: Setting = setting(0.0)
     max_episode_steps: Any = dataclasses.field(default=None, metadata={"whole": True})
+    optimizer: Optimizer = SGD()
+
+    def with_defaults(self, steps: int | None, episodes: int | None) -> "Components":
+        """The arguments that were left out, as the rule fills them in. The policy may still be None."""
+        own, usual = self.rule.defaults(steps, episodes), Defaults(Table(), SGD())
+        choices = zip(Defaults._fields, own, usual, strict=True)
+        settings = changed(self, {name: first or second for name, first, second in choices if vars(self)[name] is None})
+        check_kind("features", settings.features, Features, "td.Table()")
+        check_kind("optimizer", settings.optimizer, Optimizer, "td.Adam()")
+        return settings
 
     def checked(self) -> "Components":
-        for part in self.env, self.rule, self.policy, self.features:
+        for part in self.env, self.rule, self.policy, self.features, self.optimizer:
             if part is not None:
                 Component.__post_init__(part)  # a user's own __post_init__ may have skipped it
                 swept = {name for name in dir(type(part)) if isinstance(getattr(type(part), name), Sweep)}
@@ -100,6 +116,7 @@ class Job:
     device: torch.device
     rms_in_step: bool = False  # whether the step itself takes the RMS error
     level: bool = True  # whether its learners start from the same step
+    space: tuple[int | None, Any] = (None, None)  # the number of observations and their bounds
 
     def part(self, learners: np.ndarray | range) -> "Job":
         return dataclasses.replace(self, grid=self.grid.part(learners))
@@ -119,42 +136,59 @@ class Job:
 
     def _assemble(self, state: State, numbers: np.ndarray) -> Learners:
         """The learners with these numbers. Saved runs depend on the order in which their tensors join `state`."""
-        bound, step_sizes = self._bind(state, numbers)
+        bound, optimizer = self._bind(state, numbers)
         seeds, datasets = self.grid.seeds(numbers), self.grid.places(-1, numbers)
         keys = self.source.keys(seeds, datasets, state.envs).ravel()
         noise = Noise(state.constant(keys, torch.int64), state.dtype)
-        values = self._values(state, bound, step_sizes, seeds, datasets)
+        values = self._values(state, bound, optimizer, seeds, datasets)
         clock = Clock(state)
         budget = self._budget(state, clock, datasets)
         experience = self.source.experience(state, bound, datasets, noise, self.settings.rule.needs_prob)
         curves = Curves(state, self.metrics, self.budget, self.bins, values, self.rms_in_step)
-        memory = Memory(values, experience.observation)
+        prepare = functools.partial(self._prepare, state, numbers, experience)
+        memory = Memory(values, experience.observation, prepare)
         kept = self.settings.rule.memory(memory)
         budget.aim(self.budget)
         budget.level = self.level
-        return Learners(state, bound.rule, memory, kept, experience, noise, clock, budget, curves)
+        rule, stepped = bound.rule, optimizer if isinstance(optimizer, Optimizer) else None
+        scaler = RewardScaler(state) if isinstance(rule, RewardScaled) and isinstance(rule.reward_scale, str) else None
+        return Learners(state, rule, memory, kept, experience, noise, clock, budget, curves, stepped, scaler)
 
-    def _bind(self, state: State, numbers: np.ndarray) -> tuple[Components, VisitDecay | None]:
-        """The settings as tensors, with the rule's discount filled in, and a step size that the table applies."""
+    def _bind(self, state: State, numbers: np.ndarray) -> tuple[Components, Optimizer | VisitDecay | None]:
+        """The settings as tensors, with the rule's discount filled in, and the optimiser, or None for plain SGD."""
         settings = self.settings
         gamma = 1.0 if settings.env is None else settings.env.gamma
         if settings.rule.gamma is None and not isinstance(gamma, Sweep):
-            settings = changed(settings, {"rule": changed(settings.rule, {"gamma": float(gamma)})})
+            settings = changed(settings, {"rule": settings.rule.with_settings(gamma=float(gamma))})
         bound = bind(self.grid, settings, numbers, state)
-        rule, step_sizes = bound.rule, None
+        rule = bound.rule
+        optimizer: Optimizer | VisitDecay | None = None if is_plain(settings.optimizer) else bound.optimizer
         if rule.gamma is None and bound.env is not None:
-            rule = changed(rule, {"gamma": bound.env.gamma})
+            rule = rule.with_settings(gamma=bound.env.gamma)
+        if optimizer is not None and (rule.alpha is None or isinstance(rule.alpha, VisitDecay)):
+            has = "none" if rule.alpha is None else "a VisitDecay, which is an optimiser itself"
+            raise SettingError(
+                f"optimizer={type(optimizer).__name__}() takes the rule's alpha for its step size, "
+                f"but {type(rule).__name__} has {has}"
+            )
+        if optimizer is not None and self.update == "batch":
+            raise SettingError("update='batch' gives the values at which learning settles, so it takes no optimizer")
         if isinstance(rule.alpha, VisitDecay):
             if not isinstance(bound.features, Table):
                 raise SettingError(
                     "alpha=VisitDecay() counts the visits to a table's entries, so it needs features=Table()"
                 )
-            step_sizes = rule.alpha
-            rule = changed(rule, {"alpha": state.setting("alpha", 1.0, state.dtype)})
-        return changed(bound, {"rule": rule}), step_sizes
+            optimizer = rule.alpha
+            rule = rule.with_settings(alpha=state.setting("alpha", 1.0, state.dtype))
+        return changed(bound, {"rule": rule}), optimizer
 
     def _values(
-        self, state: State, bound: Components, step_sizes: VisitDecay | None, seeds: np.ndarray, datasets: np.ndarray
+        self,
+        state: State,
+        bound: Components,
+        optimizer: Optimizer | VisitDecay | None,
+        seeds: np.ndarray,
+        datasets: np.ndarray,
     ) -> Weights:
         features = bound.features
         init = features.initial(seeds)
@@ -166,8 +200,20 @@ class Job:
             )
         allowed = self.source.allowed(state, bound, datasets)
         return new_weights(
-            Layout(state, features, self.n_features, self.n_actions, init, self.update, allowed, step_sizes)
+            Layout(state, features, self.n_features, self.n_actions, init, self.update, allowed, optimizer)
         )
+
+    def _prepare(
+        self, state: State, numbers: np.ndarray, experience: Experience, features: Features, actions: int, place: int
+    ) -> dict[str, Any]:
+        """The layout of a rule's array over other features, or of a second network, which has seeds of its own."""
+        require_single(features, "new.weights(features=)")
+        example = experience.observation()[[0, -1]].cpu()
+        features = features.over(Space(*self.space, example.clone, actions))
+        seeds = stream_keys(torch.from_numpy(self.grid.seeds(numbers)), torch.tensor(-place)) & (2**63 - 1)
+        init, count = features.initial(seeds.numpy()), features.count(self.space[0])
+        layout = {"features": bind(self.grid, features, numbers, state), "n_features": count}
+        return layout if init is None else layout | {"init": init}
 
     def _budget(self, state: State, clock: Clock, datasets: np.ndarray) -> StepBudget:
         if self.unit == "step":

@@ -5,10 +5,13 @@ import dataclasses
 from torch import Tensor
 
 from torchtd.memory.memory import Memory
+from torchtd.memory.scalers import RewardScaler
 from torchtd.ops.noise import Noise
 from torchtd.ops.primitives import when
 from torchtd.ops.state import State
-from torchtd.rules import Rule
+from torchtd.optimizers import Optimizer
+from torchtd.rules import Rule, Transition
+from torchtd.rules.scaled import RewardScaled
 from torchtd.schedules import scheduled
 from torchtd.step.budget import Clock, StepBudget
 from torchtd.step.curves import Curves
@@ -26,6 +29,8 @@ class Learners:
     clock: Clock
     budget: StepBudget
     curves: Curves
+    optimizer: Optimizer | None  # None is plain SGD
+    reward_scaler: RewardScaler | None
 
     @property
     def running(self) -> Tensor:
@@ -34,21 +39,30 @@ class Learners:
 
     def step(self) -> None:
         self.state.active = self.budget.active()
-        rule = scheduled(self.rule, self.clock.steps.get(), self.clock.episodes.get())
-        acting = rule.acting(self.memory.values, **self.kept)
-        t = self.experience.advance(self.clock, self._noise(), acting, rule.gamma)
-        self.curves.add_reward(t.reward)
-        done = self.state.masked(t.done)
-        self.memory.begin_step(t.obs, t.action, t.next_obs)
-        rule.update(t, self.memory.values, **self.kept)  # the last to see `t`, which it may change in place
-        self.clock.tick()
-        when(done, self._end_episode)
+        time = self.clock.steps.get(), self.clock.episodes.get()
+        rule = scheduled(self.rule, *time)
+        with self.memory.stepping(rule, self.optimizer and scheduled(self.optimizer, *time)):
+            for network in self.memory.observing:
+                network.observe(self.experience.observation(self.clock))
+            acting = rule.acting(self.memory.values, **self.kept)
+            t = self.experience.advance(self.clock, self._noise(), acting, rule.gamma)
+            self.curves.add_reward(t.reward)
+            done = self.state.masked(t.done)
+            self.memory.begin_step(t.obs, t.action, t.next_obs)
+            rule.update(self._scaled(t, rule), self.memory.values, **self.kept)  # it may change `t` in place
+            self.clock.tick()
+            when(done, self._end_episode)
         self.curves.end_step(self.budget.used.get())
         self.budget.end_step()
         self.state.check_settings()
 
     def finish(self) -> None:
         self.rule.finish(self.memory.values, **self.kept)
+
+    def _scaled(self, t: Transition, rule: Rule) -> Transition:
+        if self.reward_scaler is not None:
+            return dataclasses.replace(t, reward=self.reward_scaler.scaled(t.reward, rule.gamma, t.done))
+        return dataclasses.replace(t, reward=t.reward * rule.reward_scale) if isinstance(rule, RewardScaled) else t
 
     def _noise(self) -> Noise:
         return self.first_noise.after(self.clock.steps.get())

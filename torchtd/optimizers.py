@@ -1,0 +1,184 @@
+"""Optimisers: how the direction that a rule asks for becomes a change of a learner's weights."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from torchtd.config.component import Component, setting
+from torchtd.config.sweep import Setting, Varying, values_of
+from torchtd.errors import SettingError
+from torchtd.ops.state import PerLearner, State
+
+__all__ = ["SGD", "Adagrad", "Adam", "ObGD", "Optimizer", "RMSProp", "Slots", "Update"]
+
+
+@dataclasses.dataclass(frozen=True)
+class Update:
+    """What a rule asks for. Each tensor has one row per learner, and a number is a column, [learner, 1]."""
+
+    alpha: Tensor
+    direction: Tensor  # δ·z, after the mean over environments or a minibatch, and after clipping
+    _error: Callable[[], Tensor]
+    _trace: Callable[[], Tensor]
+    _gradient: Callable[[], Tensor]
+    _decay: Callable[[], Tensor]
+
+    @property
+    def error(self) -> Tensor:
+        """δ. With several environments or samples, it is the mean of their |δ|."""
+        return self._error()
+
+    @property
+    def trace(self) -> Tensor:
+        """z, such that `error * trace` is the direction. Without a trace, it is the gradient."""
+        return self._trace()
+
+    @property
+    def gradient(self) -> Tensor:
+        """The gradient of the value that was visited last."""
+        return self._gradient()
+
+    @property
+    def decay(self) -> Tensor:
+        """γλ, or 0 without a trace."""
+        return self._decay()
+
+
+class Slots:
+    """Handed to `Optimizer.memory`. What it makes is saved and stopped along with the weights."""
+
+    def __init__(self, state: State, size: int) -> None:
+        self._state, self._size = state, size
+
+    def vector(self, init: float = 0.0) -> PerLearner:
+        """A number for each weight, [learner, weight]."""
+        return PerLearner(self._state, float(init), self._size)
+
+    def number(self, init: float = 0.0) -> PerLearner:
+        """One number, [learner, 1]."""
+        return PerLearner(self._state, float(init), 1)
+
+
+@dataclasses.dataclass(frozen=True)
+class Optimizer(Component):
+    """Turns each update into a change of the weights, in branch-free tensor code. Its step size is the rule's alpha."""
+
+    clip: Setting = setting(None, low=0, help="the largest norm of the direction (default: no limit)", kw_only=True)
+
+    def memory(self, new: Slots) -> dict[str, Any]:
+        """Make what the optimiser keeps. `step` receives each item by its name."""
+        return {}
+
+    if TYPE_CHECKING:  # each optimiser has its own keyword arguments
+
+        def step(self, *args: Any, **kwargs: Any) -> Tensor: ...
+
+    else:
+
+        def step(self, u: Update, **memory: Any) -> Tensor:
+            """What to add to the weights, [learner, weight]. Each numeric field is now a column, [learner, 1]."""
+            raise NotImplementedError(f"{type(self).__name__} needs a step(u) method")
+
+
+@dataclasses.dataclass(frozen=True)
+class SGD(Optimizer):
+    """w += α·δ·z."""
+
+    def step(self, u: Update) -> Tensor:
+        return u.alpha * u.direction
+
+
+@dataclasses.dataclass(frozen=True)
+class Adam(Optimizer):
+    """The arithmetic of `torch.optim.Adam`. Kingma and Ba (2015)."""
+
+    beta1: Setting = setting(0.9, low=0, high=1, help="decay of the mean direction")
+    beta2: Setting = setting(0.999, low=0, high=1, help="decay of its mean square")
+    eps: Setting = setting(1e-8, low=0, help="added to the root mean square")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        _exclude(self, beta1=1, beta2=1, eps=0)
+
+    def memory(self, new: Slots) -> dict[str, Any]:
+        return {"mean": new.vector(), "square": new.vector(), "bias1": new.number(), "bias2": new.number()}
+
+    def step(self, u: Update, mean: PerLearner, square: PerLearner, bias1: PerLearner, bias2: PerLearner) -> Tensor:
+        first = _average(mean, u.direction, self.beta1)
+        second = _average(square, u.direction * u.direction, self.beta2)
+        # The moving average of 1 is 1 - beta ** steps.
+        size, root = u.alpha / _average(bias1, 1.0, self.beta1), _average(bias2, 1.0, self.beta2).sqrt()
+        return (size * root) * first / (second.sqrt() + self.eps * root)
+
+
+@dataclasses.dataclass(frozen=True)
+class RMSProp(Optimizer):
+    """The arithmetic of `torch.optim.RMSprop`, whose `alpha` is `decay` here."""
+
+    decay: Setting = setting(0.99, low=0, high=1, help="of the direction's mean square")
+    eps: Setting = setting(1e-8, low=0, help="added to the root mean square")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        _exclude(self, decay=1, eps=0)
+
+    def memory(self, new: Slots) -> dict[str, Any]:
+        return {"square": new.vector()}
+
+    def step(self, u: Update, square: PerLearner) -> Tensor:
+        return u.alpha * u.direction / (_average(square, u.direction * u.direction, self.decay).sqrt() + self.eps)
+
+
+@dataclasses.dataclass(frozen=True)
+class Adagrad(Optimizer):
+    """The arithmetic of `torch.optim.Adagrad`. Duchi, Hazan and Singer (2011)."""
+
+    eps: Setting = setting(1e-10, low=0, help="added to the root of the summed squares")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        _exclude(self, eps=0)
+
+    def memory(self, new: Slots) -> dict[str, Any]:
+        return {"squares": new.vector()}
+
+    def step(self, u: Update, squares: PerLearner) -> Tensor:
+        total = squares.get() + u.direction * u.direction
+        squares.set(total)
+        return u.alpha * u.direction / (total.sqrt() + self.eps)
+
+
+@dataclasses.dataclass(frozen=True)
+class ObGD(Optimizer):
+    """Overshooting-bounded descent: w += α·δ·z / max(1, κ·α·max(|δ|, 1)·‖z‖₁). Elsayed, Vasan and Mahmood (2024)."""
+
+    kappa: Setting = setting(2.0, low=0, help="how cautious the bound on a step is")
+
+    def step(self, u: Update) -> Tensor:
+        bound = self.kappa * u.alpha * u.error.abs().clamp(min=1) * u.trace.abs().sum(1, keepdim=True)
+        return u.alpha / bound.clamp(min=1) * u.direction
+
+
+def is_plain(optimizer: Optimizer) -> bool:
+    """Whether a rule's increments may land as they are."""
+    return type(optimizer) is SGD and optimizer.clip is None
+
+
+def _average(slot: PerLearner, value: Tensor | float, decay: Tensor) -> Tensor:
+    """Move an exponential average on, and return it."""
+    old = slot.get()
+    new = old + (1 - decay) * (value - old)
+    new = torch.where(new.abs() < torch.finfo(new.dtype).tiny, 0, new)  # subnormal numbers are slow
+    slot.set(new)
+    return new
+
+
+def _exclude(optimizer: Optimizer, **limits: float) -> None:
+    for name, limit in limits.items():
+        value = getattr(optimizer, name)
+        extremes = value.extremes() if isinstance(value, Varying) else [value]
+        if any(limit in values_of(extreme) for extreme in extremes):
+            raise SettingError(f"{name} of {type(optimizer).__name__} cannot be {limit}, which would divide by 0")
