@@ -70,10 +70,14 @@ from .rules import QLearning as QLearning
 from .rules import Retrace as Retrace
 from .rules import Rule as Rule
 from .rules import Sarsa as Sarsa
+from .rules import StreamQ as StreamQ
+from .rules import StreamSarsa as StreamSarsa
+from .rules import StreamTD as StreamTD
 from .rules import TraceRule as TraceRule
 from .rules import Transition as Transition
 from .rules import TreeBackup as TreeBackup
 from .rules.base import Defaults as Defaults
+from .rules.scaled import RewardScaled as RewardScaled
 from .run.fit import fit as fit
 from .run.resume import resume as resume
 from .run.rollout import rollout as rollout

@@ -51,7 +51,7 @@ def indexes_by_value(rule, t, values, error):
         (lambda rule, t, values, error: error if rule.alpha > 0 else 0, "Python condition"),
         (lambda rule, t, values, error: error + 0 * error.sum(), "harms the others"),
         (lambda rule, t, values, error: torch.tensor(error.tolist(), dtype=error.dtype), "fused=False"),
-        (writes_directly, "after its last episode"),
+        (writes_directly, "writes to `flat`"),
         (indexes_by_value, "invalid index"),
     ],
 )

@@ -70,7 +70,7 @@ def _names_here(message: str) -> str:
         return ""
     from torchtd.cli.registry import built_in
 
-    kinds = built_in("env") | built_in("policy") | built_in("features")
+    kinds = built_in("env") | built_in("policy") | built_in("features") | built_in("optimizer")
     names = [f"{kind.__name__} is {name!r}" for name, kind in kinds.items() if f".{kind.__name__}" in message]
     return f" (here, {' and '.join(names)})" if names else ""
 

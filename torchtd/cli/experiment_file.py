@@ -27,7 +27,7 @@ MAX_BYTES = 10**7
 MAX_RUNS = 1_000
 MAX_TRIALS = 1_000_000
 BUDGETS = {"steps", "episodes"}
-TRAIN_KEYS = ("policy", "features", *TRAINING)
+TRAIN_KEYS = ("policy", "features", "optimizer", *TRAINING)
 
 
 class Run(NamedTuple):
@@ -102,7 +102,7 @@ def _check(given: dict[str, Any]) -> None:
     """Find now what td.train would refuse only after the runs before this one."""
     budget_of(given.get("steps"), given.get("episodes"))
     seed_axis(given.get("seeds", 1))
-    settings = Components(*(given.get(role) for role in PARTS))  # type: ignore[arg-type]
+    settings = Components(**{role: given.get(role) for role in PARTS})  # type: ignore[arg-type]
     grid = Grid.over(settings, seed_axis(1))
     parse_record(given.get("record"), grid)
     for one, _ in grid.variants(settings):

@@ -14,7 +14,12 @@ from torchtd.errors import SettingError
 Key = tuple[str, ...]  # the path of a field, such as ("rule", "target", "epsilon")
 METAVARS = {"int": "N", "real": "X", "tuple": "X,Y", "dict": "KEY=VALUE,...", "text": "TEXT", "any": "VALUE"}
 POSITIONAL = ("env", "rule")
-NOTES = {"env": ", or gym:ID", "policy": " (default for control: epsilon-greedy)", "features": " (default: table)"}
+NOTES = {
+    "env": ", or gym:ID",
+    "policy": " (default for control: epsilon-greedy)",
+    "features": " (default: table, or the rule's own)",
+    "optimizer": " (default: sgd, or the rule's own)",
+}
 MAX_DEPTH = 4  # of a key, since a policy may hold a policy
 
 
@@ -83,6 +88,7 @@ def _owners_of_flags(roles: Sequence[str]) -> dict[str, str]:
 
 def _add_field(parser: Parser, field: Field, flags: list[str], dest: str, group: Any = None) -> None:
     how: dict[str, Any] = {"metavar": "|".join(field.choices) or METAVARS.get(field.form, "NAME")}
+    how["metavar"] = "|".join([how["metavar"], *field.words])
     text = field.help
     if field.form in PARTS:
         dest, text = f"{dest}.name", f"{text}; one of {', '.join(built_in(field.form))}"

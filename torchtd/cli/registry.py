@@ -17,16 +17,29 @@ from types import ModuleType, SimpleNamespace, UnionType
 from typing import Any, NamedTuple
 
 import torchtd as td
-from torchtd import envs, features, policies, rules, schedules
+from torchtd import envs, features, optimizers, policies, rules, schedules
 from torchtd.cli.parser import path, suggestion
 from torchtd.config.component import given_fields, option
 from torchtd.config.sweep import Varying
 from torchtd.errors import SettingError
 
-PARTS: dict[str, type] = {"env": td.Environment, "rule": td.Rule, "policy": td.Policy, "features": td.Features}
+PARTS: dict[str, type] = {
+    "env": td.Environment,
+    "rule": td.Rule,
+    "policy": td.Policy,
+    "features": td.Features,
+    "optimizer": td.Optimizer,
+}
 ROLES = PARTS | {"schedule": Varying}
-MODULES = {"env": envs, "rule": rules, "policy": policies, "features": features, "schedule": schedules}
-BASES = ("Environment", "Rule", "Policy", "Features", "Schedule")  # how the names of base classes end
+MODULES = {
+    "env": envs,
+    "rule": rules,
+    "policy": policies,
+    "features": features,
+    "optimizer": optimizers,
+    "schedule": schedules,
+}
+BASES = ("Environment", "Rule", "Policy", "Features", "Optimizer", "Schedule")  # how the names of base classes end
 GYM = "gym:"
 # A field has the first of these forms that fits its type.
 FORMS: dict[str, Any] = dict(
@@ -42,6 +55,7 @@ class Field(NamedTuple):
     help: str = ""
     choices: tuple[str, ...] = ()
     required: bool = False
+    words: tuple[str, ...] = ()  # that it takes in place of a number
 
 
 @dataclasses.dataclass
@@ -134,11 +148,11 @@ def _described(kind: type, field: dataclasses.Field[Any]) -> Field:
     if choices:
         form = "word"
     elif "limits" in field.metadata:
-        form = "real" if form == "any" else form
+        form = "real" if form == "any" or field.metadata.get("words") else form
     elif field.type is Any and form in ("bool", "int", "real"):
         form = "any"  # such as a column that one number may stand for
     required = field.default is dataclasses.MISSING and field.default_factory is dataclasses.MISSING
-    return Field(form, default, field.metadata.get("help", ""), choices, required)
+    return Field(form, default, field.metadata.get("help", ""), choices, required, field.metadata.get("words", ()))
 
 
 def _hint(kind: type, field: dataclasses.Field[Any]) -> Any:

@@ -1,4 +1,4 @@
-"""Environments, rules, policies, features and their settings from plain data. Flags and files both come here."""
+"""Environments, rules and the other parts of a run from plain data. Flags and files both come here."""
 
 import contextlib
 import dataclasses
@@ -63,7 +63,7 @@ class Builder:
     env: Any = None  # whose optimal policy "optimal" is
 
     def parts(self, given: Mapping[str, Any]) -> dict[str, Any]:
-        """Those of env, rule, policy and features that are given."""
+        """Those of env, rule, policy, features and optimizer that are given."""
         parts = {}
         for role in PARTS:
             if role in given:
@@ -73,7 +73,14 @@ class Builder:
 
     def values(self, fields: Mapping[str, Field], table: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
         """The values of those keys of `table` that are among `fields`."""
-        return {name: self._value(fields[name].form, table[name], prefix + name) for name in fields if name in table}
+        return {name: self._field(fields[name], table[name], prefix + name) for name in fields if name in table}
+
+    def _field(self, field: Field, data: Any, where: str) -> Any:
+        items = listed(data) if isinstance(data, str) else data
+        if not isinstance(items, list) or not any(item in field.words for item in items):
+            return self._value(field.form, data, where)
+        values = [item if item in field.words else self._value(field.form, item, where) for item in items]
+        return values[0] if isinstance(data, str) and len(values) == 1 else td.Sweep(values)
 
     def _part(self, role: str, data: Any, where: str) -> Any:
         """Several names, or a list of parts, make a sweep."""

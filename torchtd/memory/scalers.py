@@ -13,6 +13,7 @@ def take_in(statistics: Tensor, samples: Tensor, state: State) -> None:
 
     The variance has the divisor count - 1, and keeps its first value until there are two samples.
     """
+    state.require_all_envs()
     samples = samples.reshape(state.learners, state.envs, -1).to(statistics.dtype)
     count, mean, variance = statistics.split([1, samples.shape[2], samples.shape[2]], 1)
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from torchtd.config.component import Place, map_tree
-from torchtd.errors import SettingError
+from torchtd.errors import CannotFuse, SettingError
 from torchtd.ops import devices, primitives, unordered_sums
 from torchtd.ops.devices import free_bytes, readable
 
@@ -47,7 +47,7 @@ class State:
         self.slots: list[Slot] = []
         self.active: Tensor | None = None  # the lanes that the present step may change; None is all of them
         self.sampling = False  # whether the rows of a step are, for now, not its environments: see `regrouped`
-        self._own_lanes = self.lanes
+        self._own_lanes, self._stands_in = self.lanes, envs < self.full_envs
         self._settings: list[tuple[str, Tensor, int]] = []
         self._converted: list[tuple[Tensor, Tensor]] = []
         self._free: int | None = None
@@ -102,6 +102,7 @@ class State:
     @contextlib.contextmanager
     def regrouped(self, rows: int, lanes: Tensor | None) -> Iterator[None]:
         """Within the block, each learner has this many lanes, which are active if it has one among `lanes` now."""
+        self.require_all_envs()
         active = None if lanes is None else self.spread(self.any(lanes), rows)
         with self._grouped(rows, active, True):
             yield
@@ -136,11 +137,18 @@ class State:
 
     def mean(self, tensor: Tensor) -> Tensor:
         """Over the rows of each learner."""
+        self.require_all_envs()
         return tensor if len(tensor) == self.learners else tensor.unflatten(0, (self.learners, -1)).mean(1)
 
     def any(self, lanes: Tensor) -> Tensor:
         """For each learner, whether one of its rows is among `lanes`."""
+        self.require_all_envs()
         return lanes if len(lanes) == self.learners else lanes.unflatten(0, (self.learners, -1)).any(1)
+
+    def require_all_envs(self) -> None:
+        """Call this before combining a learner's lanes in one operator, which a recording of fewer would not show."""
+        if self._stands_in and primitives.twin.get():
+            raise CannotFuse("the step combines the envs that share its weights in one operator, as an optimizer does")
 
     def by_learner(self, tensor: Tensor) -> Tensor:
         """Regroup [lane, k, ...] as [learner, envs * k, ...], to index a tensor that a learner's lanes share."""
@@ -222,6 +230,7 @@ class PerLearner:
 
 def mean_where(state: State, value: Tensor, lanes: Tensor | None) -> Tensor:
     """Each learner's mean of `value` over its rows among `lanes`. That of whole numbers is rounded down."""
+    state.require_all_envs()
     if state.envs == 1:
         return value
     counted = torch.ones_like(value) if lanes is None else where_rows(lanes, 1, torch.zeros_like(value))

@@ -13,6 +13,7 @@ from torchtd.rules.n_step import NStepSarsa, NStepTD
 from torchtd.rules.off_policy import EmphaticTD, OffPolicyTD
 from torchtd.rules.q_learning import QLearning
 from torchtd.rules.sarsa import Sarsa
+from torchtd.rules.stream import StreamQ, StreamSarsa, StreamTD
 from torchtd.rules.td import TD
 from torchtd.rules.trace_rule import TraceRule
 
@@ -36,6 +37,9 @@ __all__ = [
     "Retrace",
     "Rule",
     "Sarsa",
+    "StreamQ",
+    "StreamSarsa",
+    "StreamTD",
     "TraceRule",
     "Transition",
     "TreeBackup",

@@ -19,6 +19,10 @@ class QLearning(TraceRule):
         return values.read_all(t.next_obs).amax(1)
 
     def learn(self, t: Transition, values: Weights, trace: Trace, weight: Tensor | float = 1.0) -> Tensor:
-        # What follows an exploring action says nothing about the greedy policy. A tied action is greedy.
-        trace.cut(where=values.read(t.obs, t.action) < values.read_all(t.obs).amax(1))
+        trace.cut(where=explored(t, values))  # what follows says nothing about the greedy policy
         return super().learn(t, values, trace, weight)
+
+
+def explored(t: Transition, values: Weights) -> Tensor:
+    """Whether the action was not greedy. A tied action is greedy."""
+    return values.read(t.obs, t.action) < values.read_all(t.obs).amax(1)

@@ -9,12 +9,14 @@ import torch
 from torch import Tensor
 
 from torchtd.config.component import FieldPath, option
+from torchtd.config.sweep import values_of
 from torchtd.envs import Environment
 from torchtd.errors import SettingError
 from torchtd.memory.weights import Weights
 from torchtd.ops.primitives import ordered_sum
 from torchtd.policies import Fixed, Policy, Uniform, as_policy, evenly, within_available
 from torchtd.rules.base import Rule, Transition
+from torchtd.rules.scaled import RewardScaled
 
 
 @dataclasses.dataclass(frozen=True)
@@ -56,6 +58,8 @@ class Targeted(Rule):
 
 def target_of(rule: Rule, behaviour: Policy | None) -> Policy | None:
     """`rule.target_policy`, checked. Where there are actions, a user's methods may learn about any policy."""
+    if isinstance(rule, RewardScaled) and values_of(rule.reward_scale) != (1,):
+        raise SettingError("the rule learns the values of scaled rewards, which are not the task's: set reward_scale=1")
     if behaviour is None:
         return None
     for kind in type(rule).__mro__:

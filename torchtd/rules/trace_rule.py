@@ -17,8 +17,8 @@ from torchtd.rules.base import Rule, Transition
 HELP = "what a revisit does to the trace"
 
 
-def lam_field() -> Any:
-    return setting(0.0, low=0, high=1, help="trace decay, λ")
+def lam_field(default: float = 0.0) -> Any:
+    return setting(default, low=0, high=1, help="trace decay, λ")
 
 
 @dataclasses.dataclass(frozen=True)

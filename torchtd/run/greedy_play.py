@@ -15,6 +15,8 @@ from torchtd.policies import EpsilonGreedy
 from torchtd.results.options import Options
 from torchtd.results.variant import GREEDY_HORIZON, Variant
 from torchtd.rules import Rule, Transition
+from torchtd.rules.base import Defaults
+from torchtd.rules.scaled import RewardScaled
 from torchtd.run.outcome import Snapshot
 from torchtd.run.plan import Oversight, Plan
 from torchtd.run.shard import Shard
@@ -66,6 +68,9 @@ def _watching(rule: Rule) -> Rule:
         def acting(self, values: Weights, _tally: _Tally, **memory: Any) -> Any:
             return super().acting(values, **memory)
 
+        def defaults(self, steps: int | None, episodes: int | None) -> Defaults:
+            return Defaults()
+
         def learns_actions(self, has_actions: bool, fixed_policy: bool) -> bool:
             return True
 
@@ -75,7 +80,8 @@ def _watching(rule: Rule) -> Rule:
         def finish(self, values: Weights, **memory: Any) -> None:
             pass
 
-    return changed(object.__new__(Watching), vars(rule))
+    unscaled = {"reward_scale": 1.0} if isinstance(rule, RewardScaled) else {}
+    return changed(object.__new__(Watching), vars(rule) | unscaled)
 
 
 @plain_tensors

@@ -57,6 +57,7 @@ class Learners:
         self.state.check_settings()
 
     def finish(self) -> None:
+        self.state.active = None
         self.rule.finish(self.memory.values, **self.kept)
 
     def _scaled(self, t: Transition, rule: Rule) -> Transition:

@@ -1,6 +1,7 @@
 """The contract of a rule."""
 
 import dataclasses
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -11,11 +12,14 @@ from torch import Tensor
 from torchtd.config.checks import check_flag, check_kind
 from torchtd.config.component import require_single
 from torchtd.config.sweep import changed
+from torchtd.engines.purity import OperatorMode
 from torchtd.envs import Environment, FiniteMDP
 from torchtd.errors import CannotFuse, OutOfRange
 from torchtd.features import Features
+from torchtd.memory.weights import Weights
 from torchtd.ops.devices import plain_tensors
 from torchtd.ops.state import where_rows
+from torchtd.optimizers import Optimizer
 from torchtd.policies import Policy, Uniform
 from torchtd.results.result import Result
 from torchtd.rules import Rule, Transition
@@ -32,19 +36,21 @@ def check_rule(
     *,
     policy: Policy | None = None,
     features: Features | None = None,
+    optimizer: Optimizer | None = None,
     fused: bool = True,
 ) -> None:
     """Train a few learners briefly, and raise `BrokenContract` with the first fault that shows.
 
-    It checks that the rule is pure, that no learner reads another, that it handles termination, stopping and
-    divergence, and with `fused` that the fused engine compiles it to the same result. On the default task, of 6 states
-    and 2 actions, it also checks that the rule learns and that it bootstraps at a time limit.
+    It checks that the rule is pure, that it changes weights only through their methods, that no learner reads another,
+    that it handles termination, stopping and divergence, and with `fused` that the fused engine compiles it to the same
+    result. On the default task, of 6 states and 2 actions,
+    it also checks that the rule learns and that it bootstraps at a time limit.
     """
     check_kind("rule", rule, Rule, "td.TD()")
     fused = check_flag("fused", fused)
     task = _task() if env is None else env
     check_kind("env", task, Environment, "td.envs.RandomWalk()")
-    for part in rule, task, policy, features:
+    for part in rule, task, policy, features, optimizer:
         require_single(part, "check_rule")
     if policy is None and task.n_actions and not rule.learns_actions(True, fixed_policy=False):
         policy = Uniform()
@@ -52,7 +58,7 @@ def check_rule(
     def trained(rule: Rule = rule, **differences: Any) -> Result:
         options: dict[str, Any] = {"seeds": SEEDS, "steps": STEPS, "engine": "tensor", "dtype": torch.float64}
         options |= {"policy": policy, "features": features, "max_episode_steps": TIME_LIMIT, "progress": False}
-        return train(task, rule, record=(), **options | differences)
+        return train(task, rule, optimizer=optimizer, record=(), **options | differences)
 
     def learnt(rule: Rule = rule, **differences: Any) -> Tensor:
         return trained(rule, **differences).weights
@@ -69,12 +75,13 @@ def check_rule(
         _require(
             _close(usual[-1:], learnt(seeds=[SEEDS - 1])), "one learner's result depends on the others in its batch"
         )
+        _check_writes(rule, learnt)
         _check_endings(rule, learnt, usual, own_task=env is None)
         stopping = trained(steps=None, episodes=EPISODES)
         first = int(stopping.summary_arrays["steps"].argmin())
         _require(
             _close(stopping.weights[first], learnt(seeds=[first], steps=None, episodes=EPISODES)[0]),
-            "a learner changes after its last episode: write through `add`, a trace or `set`, and never to `flat`",
+            "a learner changes after its last episode: keep what changes in `memory`, and write through its methods",
         )
         _check_divergence(rule, learnt, usual)
         if fused:
@@ -83,6 +90,34 @@ def check_rule(
             except CannotFuse as error:
                 raise BrokenContract(f"{error}. Pass fused=False if the tensor engine will do") from error
             _require(_close(usual, compiled), "the engines disagree: keep all that changes in `memory`")
+
+
+class _DirectWrites(OperatorMode):
+    """Refuses an operator that writes to these weights, unless torchtd itself calls it."""
+
+    def __init__(self, arrays: list[Weights]) -> None:
+        super().__init__()
+        self._places = {array.flat.untyped_storage().data_ptr() for array in arrays}
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        target = kwargs.get("out", args[0]) if func._schema.is_mutable else None
+        if isinstance(target, Tensor) and target.untyped_storage().data_ptr() in self._places:
+            packages = (frame.frame.f_globals.get("__name__", "").partition(".")[0] for frame in inspect.stack(0)[1:])
+            _require(
+                next(package for package in packages if package != "torch") == "torchtd",
+                "it writes to `flat`, which goes round stopping, shared weights and the optimiser: "
+                "use add, add_vector, scale or copy_from",
+            )
+        return func(*args, **kwargs)
+
+
+def _check_writes(rule: Rule, learnt: Callable[..., Tensor]) -> None:
+    def update(self: Rule, t: Transition, values: Weights, **memory: Any) -> None:
+        with _DirectWrites([values, *(part for part in memory.values() if isinstance(part, Weights))]):
+            type(rule).update(self, t, values, **memory)
+
+    learnt(_updating(rule, update), seeds=2)
 
 
 def _check_endings(rule: Rule, learnt: Callable[..., Tensor], usual: Tensor, own_task: bool) -> None:
@@ -116,6 +151,10 @@ def _fed(rule: Rule, alter: Callable[[Transition], dict[str, Tensor]]) -> Rule:
     def update(self: Rule, t: Transition, *values: Any, **memory: Any) -> None:
         type(rule).update(self, dataclasses.replace(t, **alter(t)), *values, **memory)  # type: ignore[arg-type]
 
+    return _updating(rule, update)
+
+
+def _updating(rule: Rule, update: Callable[..., None]) -> Rule:
     duplicate = changed(rule, {})
     object.__setattr__(duplicate, "__class__", type(type(rule).__name__, (type(rule),), {"update": update}))
     return duplicate

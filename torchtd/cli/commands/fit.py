@@ -19,7 +19,7 @@ DESCRIPTION = """Learn values from logged episodes.
 
 FILE is a CSV with a row for each step, and the columns episode, state, reward and optionally action.
 --update batch repeats the log until the values settle.
-Name RULE and --features before --help to see their own flags."""
+Name RULE, --features and --optimizer before --help to see their own flags."""
 FITTING = options_of(td.fit, ("step", "episode", "batch"))
 MAX_POINTS = 10_000  # of a continuous state, in values.csv
 
@@ -32,7 +32,7 @@ def main(argv: Sequence[str]) -> None:
     add_options(parser, FITTING)
     add_output(parser, "runs/FILE-RULE")
     add_quiet(parser)
-    arguments, builder = read_with_parts(parser, argv, ["rule", "features"]), Builder()
+    arguments, builder = read_with_parts(parser, argv, ["rule", "features", "optimizer"]), Builder()
     settings = builder.parts(arguments) | keywords(FITTING, arguments, builder)
     folder = folder_for(arguments, Path("runs", folder_name(arguments["file"].stem, arguments["rule"]["name"])))
     episodes = td.Episodes.read_csv(arguments["file"], state=arguments.get("state"), decimal=arguments.get("decimal"))

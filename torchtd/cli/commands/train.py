@@ -16,7 +16,7 @@ DESCRIPTION = """Train one learner for each combination of settings and seeds.
 
 A comma list sweeps a setting or a name: --alpha 0.1,0.5 or sarsa,q-learning
 A schedule decays a setting: --epsilon linear:1:0.05:episodes=1000 (or {schedules})
-Name ENV, RULE, --policy and --features before --help to see their own flags."""
+Name ENV, RULE, --policy, --features and --optimizer before --help to see their own flags."""
 
 
 def main(argv: Sequence[str]) -> None:
