@@ -51,8 +51,10 @@ from .results.approximation import value_error as value_error
 from .results.result import Result as Result
 from .results.storage import load as load
 from .results.storage import save as save
+from .rules import DQN as DQN
 from .rules import GTD2 as GTD2
 from .rules import LSTD as LSTD
+from .rules import PQN as PQN
 from .rules import TD as TD
 from .rules import TDC as TDC
 from .rules import DifferentialQ as DifferentialQ
@@ -67,6 +69,7 @@ from .rules import NStepSarsa as NStepSarsa
 from .rules import NStepTD as NStepTD
 from .rules import OffPolicyTD as OffPolicyTD
 from .rules import QLearning as QLearning
+from .rules import Replay as Replay
 from .rules import Retrace as Retrace
 from .rules import Rule as Rule
 from .rules import Sarsa as Sarsa

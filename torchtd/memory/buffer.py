@@ -41,17 +41,35 @@ class Buffer:
                 value = where_rows(self._state.active, value, self.read(place, name))
             column.scatter_(1, _widened(place[:, None], column), value[:, None])
 
+    def at_multiple(self, period: Tensor | int) -> Tensor:
+        """The running environments whose count is a multiple of `period`."""
+        return self._state.masked(self.count % period == 0)
+
     def draw(self, noise: Noise) -> Tensor:
         """A row for each of a minibatch's noises: any environment of the learner, and any step that it holds."""
         env = noise.integer(self._state.envs, "env")
-        held = self.count.clamp(max=self.room).view(self._state.learners, -1)
-        return env * self.room + noise.integer(_gathered(held, env.view(len(held), -1)), "place")
+        return env * self.room + noise.integer(self.of_env(env, self.count.clamp(max=self.room)), "place")
+
+    def of_env(self, env: Tensor, numbers: Tensor) -> Tensor:
+        """For each sample of a minibatch, the one of `numbers`, [env], that belongs to its environment."""
+        learners = self._state.learners
+        return _gathered(numbers.view(learners, -1), env.view(learners, -1))
 
     def take(self, rows: Tensor, name: str) -> Tensor:
         """A column at the rows of a minibatch, in which those of a learner are adjacent."""
         learners = self._state.learners
         column = self._columns[name]
         return _gathered(column.view(learners, -1, *column.shape[2:]), rows.view(learners, -1))
+
+
+def for_samples(noise: Noise, state: State, size: int) -> tuple[Noise, Tensor]:
+    """Each learner's noise for all the samples of its minibatch alike, and the number of each sample.
+
+    It comes from all the learner's environments, since that of one which has stopped no longer changes.
+    """
+    counter = noise.counter.view(state.learners, -1).sum(1, keepdim=True).expand(-1, size)
+    number = torch.arange(size, device=state.device).expand(state.learners, size)
+    return Noise(counter.flatten(), noise.dtype, noise.scope), number.flatten()
 
 
 def _gathered(column: Tensor, index: Tensor) -> Tensor:

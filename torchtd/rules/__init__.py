@@ -3,6 +3,7 @@
 from torchtd.rules.base import Rule, Transition
 from torchtd.rules.differential import DifferentialQ, DifferentialSarsa
 from torchtd.rules.double_q import DoubleQ
+from torchtd.rules.dqn import DQN
 from torchtd.rules.dyna import DynaQ
 from torchtd.rules.expected import ExpectedSarsa, Retrace, TreeBackup
 from torchtd.rules.gradient import GTD2, TDC
@@ -11,15 +12,19 @@ from torchtd.rules.lstd import LSTD
 from torchtd.rules.monte_carlo import MonteCarlo
 from torchtd.rules.n_step import NStepSarsa, NStepTD
 from torchtd.rules.off_policy import EmphaticTD, OffPolicyTD
+from torchtd.rules.pqn import PQN
 from torchtd.rules.q_learning import QLearning
+from torchtd.rules.replay import Replay
 from torchtd.rules.sarsa import Sarsa
 from torchtd.rules.stream import StreamQ, StreamSarsa, StreamTD
 from torchtd.rules.td import TD
 from torchtd.rules.trace_rule import TraceRule
 
 __all__ = [
+    "DQN",
     "GTD2",
     "LSTD",
+    "PQN",
     "TD",
     "TDC",
     "DifferentialQ",
@@ -34,6 +39,7 @@ __all__ = [
     "NStepTD",
     "OffPolicyTD",
     "QLearning",
+    "Replay",
     "Retrace",
     "Rule",
     "Sarsa",
