@@ -8,10 +8,12 @@ from torchtd.envs.base import Environment
 from torchtd.envs.batch import Batch
 from torchtd.envs.boyan import BoyanChain
 from torchtd.envs.cart_pole import CartPole
+from torchtd.envs.catch import Catch
 from torchtd.envs.finite import FiniteMDP
 from torchtd.envs.grid_world import CliffWalking, DynaMaze, GridWorld, WindyGridworld
 from torchtd.envs.maximization_bias import MaximizationBias
 from torchtd.envs.mountain_car import MountainCar
+from torchtd.envs.puddle_world import PuddleWorld
 from torchtd.envs.racetrack import *  # noqa: F403
 from torchtd.envs.random_mdp import RandomMDP
 from torchtd.envs.random_walk import RandomWalk
@@ -23,6 +25,7 @@ __all__ = [
     "Batch",
     "BoyanChain",
     "CartPole",
+    "Catch",
     "CliffWalking",
     "DynaMaze",
     "Environment",
@@ -30,6 +33,7 @@ __all__ = [
     "GridWorld",
     "MaximizationBias",
     "MountainCar",
+    "PuddleWorld",
     "RandomMDP",
     "RandomWalk",
     "WindyGridworld",

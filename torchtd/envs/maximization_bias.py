@@ -9,11 +9,11 @@ from torchtd.config.component import derived, option, setting
 from torchtd.config.sweep import Setting
 from torchtd.envs.base import Environment
 from torchtd.envs.finite import FiniteMDP
+from torchtd.envs.normal_quantiles import BITS, normal_quantiles
 from torchtd.ops.noise import Noise
 
 A, B = 0, 1
 LEFT = 0
-BITS = 16
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,7 +27,7 @@ class MaximizationBias(Environment):
     actions: int = option(10, "number of actions in state B")
     mean: Setting = setting(-0.1, help="mean of the reward in B")
     std: Setting = setting(1.0, low=0, help="standard deviation of the reward in B")
-    _quantiles: Tensor = derived()  # log and cos would round differently on each engine, and a bit can flip a max
+    _quantiles: Tensor = derived()
     n_observations = 2
 
     def __post_init__(self) -> None:
@@ -38,7 +38,7 @@ class MaximizationBias(Environment):
             actions=actions,
             n_actions=n_actions,
             available=torch.arange(n_actions) < torch.tensor([[2], [actions]]),
-            _quantiles=torch.special.ndtri((torch.arange(2**BITS, dtype=torch.float64) + 0.5) / 2**BITS),
+            _quantiles=normal_quantiles(),
         )
 
     def reset(self, noise: Noise) -> Tensor:

@@ -63,12 +63,7 @@ class Boxed(Features):
 
     def scaled(self, obs: Tensor) -> Tensor:
         """Each coordinate from 0 to 1: [env, coordinate]."""
-        coordinates = self._coordinates(obs)
-        low, high = self._box
-        margin = 0.0 if obs.is_floating_point() else 0.5
-        width = high - low + 2 * margin
-        scale = torch.where(width > 0, 1 / width, 0)
-        return ((coordinates.to(low.dtype) - (low - margin)) * scale).clamp(0, 1)
+        return from_0_to_1(self._coordinates(obs), self._box)
 
     def cells(self, obs: Tensor, count: int) -> Tensor:
         """In which of `count` equal parts of its range each coordinate lies: [env, coordinate]."""
@@ -88,3 +83,11 @@ class Boxed(Features):
                 f"but an observation has {coordinates.shape[1]}"
             )
         return coordinates
+
+
+def from_0_to_1(coordinates: Tensor, corners: Tensor) -> Tensor:
+    low, high = corners
+    margin = 0.0 if coordinates.is_floating_point() else 0.5
+    width = high - low + 2 * margin
+    scale = torch.where(width > 0, 1 / width, 0)
+    return ((coordinates.to(low.dtype) - (low - margin)) * scale).clamp(0, 1)

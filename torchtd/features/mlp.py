@@ -61,8 +61,12 @@ class MLP(Network):
         if self.sizes is not None:
             self._lay_out(self.sizes)
 
+    @property
+    def _keeps_whole(self) -> bool:
+        return False
+
     def _sized(self, example: Tensor) -> Self:
-        sizes = self._observations or 0, self._inputs, self._actions
+        sizes = self._observations, self._inputs, self._actions
         return dataclasses.replace(self, bounds=self._box.bounds, sizes=sizes)
 
     def _lay_out(self, sizes: Sequence[int]) -> None:
@@ -91,7 +95,7 @@ class MLP(Network):
 
     def _call(self, parts: Sequence[Tensor], vectors: Tensor) -> Tensor:
         remaining = iter(parts)
-        x = vectors.reshape(*vectors.shape[:2], -1).to(parts[0].dtype)
+        x = vectors.flatten(2)
         for number, width in enumerate(self.hidden):
             x = _linear(x, remaining)
             if self.norm:

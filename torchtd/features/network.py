@@ -15,8 +15,9 @@ from torchtd.config.sweep import changed
 from torchtd.errors import SettingError
 from torchtd.features.base import Backward, DenseFeatures, Space
 from torchtd.features.box import Boxed
+from torchtd.features.exported import Exported
 from torchtd.features.functional import Functional, seeded, weights_of
-from torchtd.features.running import Standardise, first_statistics, standardised
+from torchtd.features.running import first_statistics, standardised
 from torchtd.ops.primitives import in_range
 
 INPUTS = "auto", "one-hot", "scaled", "raw", "running"
@@ -64,7 +65,7 @@ class Network(DenseFeatures):
         if inputs == "one-hot" and space.n_observations is None:
             raise SettingError("inputs='one-hot' needs an env with n_observations")
         box = Boxed() if inputs != "scaled" else Boxed(bounds=self.bounds).over(space)
-        ready = changed(self, {"inputs": inputs, "_observations": space.n_observations, "_box": box})
+        ready = changed(self, {"inputs": inputs, "_observations": space.n_observations or 0, "_box": box})
         example = ready.vector(space.example())
         return changed(ready, {"_inputs": example[0].numel(), "_actions": space.n_actions})._sized(example)
 
@@ -81,30 +82,35 @@ class Network(DenseFeatures):
         return weights[place]
 
     def module(self, weights: Tensor) -> nn.Module:
-        """A module that holds one learner's weights."""
+        """A module that holds one learner's weights. It takes inputs, and not observations."""
         if weights.shape != (self.count(None),):
             raise SettingError(
                 f"weights must be one learner's, of shape [{self.count(None)}]; got {list(weights.shape)}"
             )
         made = seeded(self._factory, 0).to(weights.device, weights.dtype)
-        parts, statistics = self._split(weights[None])
+        parts, _ = self._split(weights[None])
         for tensor, given in zip(weights_of(made), parts, strict=True):
             tensor.detach().copy_(given.view(tensor.shape))
-        return nn.Sequential(Standardise(statistics[0]), made).eval() if self.statistics else made
+        return made
+
+    def export(self, weights: Tensor) -> nn.Module:
+        """`module(weights)` behind the learner's own scaling, so that it takes observations."""
+        module, statistics = self.module(weights), self._split(weights[None])[1][0].clone()
+        corners = weights.new_tensor(self._box.bounds) if self.inputs == "scaled" else None
+        return Exported(module, self._one_hot, corners, statistics, self._keeps_whole).eval()
 
     def vector(self, obs: Tensor) -> Tensor:
         if self.inputs == "scaled":
             return 2 * self._box.scaled(obs) - 1
-        if self.inputs == "one-hot" or (self.inputs == "running" and self._observations):
+        if self._one_hot:
             number = in_range(obs.long(), self._observations, "an observation of the env")
             return (number[:, None] == torch.arange(self._observations, device=obs.device)).float()
-        if self.inputs == "running" and not obs.is_floating_point():
+        if not obs.is_floating_point() and not self._keeps_whole:
             obs = obs.float()
         return obs[:, None] if obs.dim() == 1 and obs.is_floating_point() else obs
 
     def values(self, weights: Tensor, vectors: Tensor) -> Tensor:
-        parts, statistics = self._split(weights)
-        return self._call(parts, standardised(vectors, statistics) if self.statistics else vectors)
+        return self._apply(*self._split(weights), vectors)
 
     def has_actions(self, weights: Tensor) -> bool:
         return self._actions > 0
@@ -114,10 +120,9 @@ class Network(DenseFeatures):
 
     def forward(self, weights: Tensor, vectors: Tensor) -> tuple[Tensor, Backward]:
         parts, statistics = self._split(weights.detach())
-        vectors = standardised(vectors, statistics) if self.statistics else vectors
         learnt = [tensor.requires_grad_() for tensor, part in zip(parts, self._parts, strict=True) if part.learnt]
         with torch.enable_grad():
-            values = self._call(parts, vectors)
+            values = self._apply(parts, statistics, vectors)
 
         def backward(mix: Tensor) -> Tensor:
             # Learners are independent, so one backward pass gives each its own gradient.
@@ -127,6 +132,15 @@ class Network(DenseFeatures):
             return torch.cat([slope.reshape(len(weights), -1) for slope in every], 1)
 
         return values.detach(), backward
+
+    @property
+    def _one_hot(self) -> int:
+        """The number of observations if they are made one-hot, or else 0."""
+        return self._observations if self.inputs in ("one-hot", "running") else 0
+
+    @property
+    def _keeps_whole(self) -> bool:
+        return self.inputs == "raw"
 
     def _sized(self, example: Tensor) -> Self:
         """This network with its `_parts`, given a batch of its inputs."""
@@ -147,6 +161,13 @@ class Network(DenseFeatures):
         *pieces, statistics = weights.split([*(math.prod(part.shape) for part in self._parts), self.statistics], 1)
         learners = len(weights)
         return [piece.view(learners, *part.shape) for piece, part in zip(pieces, self._parts, strict=True)], statistics
+
+    def _apply(self, parts: Sequence[Tensor], statistics: Tensor, vectors: Tensor) -> Tensor:
+        if (inputs := math.prod(vectors.shape[2:])) != self._inputs:
+            raise SettingError(
+                f"this network takes a batch of observations with {self._inputs} number(s) each, got {inputs}"
+            )
+        return self._call(parts, standardised(vectors, statistics) if self.statistics else vectors)
 
     def _call(self, parts: Sequence[Tensor], vectors: Tensor) -> Tensor:
         if len(vectors) == 1:  # vmap costs as much as a small network does

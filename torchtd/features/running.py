@@ -1,7 +1,7 @@
 """Inputs that are standardised by running statistics: a count, then a mean and a variance for each input."""
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 EPSILON = 1e-8
 LIMIT = 10.0  # an input that has hardly varied so far would otherwise be huge when it does
@@ -15,16 +15,3 @@ def standardised(vectors: Tensor, statistics: Tensor) -> Tensor:
     """Vectors [learner, n, ...], each by its learner's row of `statistics`."""
     mean, variance = (part.view(len(part), 1, *vectors.shape[2:]) for part in statistics[:, 1:].chunk(2, 1))
     return ((vectors - mean) / (variance + EPSILON).sqrt()).clamp(-LIMIT, LIMIT)
-
-
-class Standardise(nn.Module):
-    """The first layer of an exported module. Its statistics no longer change."""
-
-    statistics: Tensor
-
-    def __init__(self, statistics: Tensor) -> None:
-        super().__init__()
-        self.register_buffer("statistics", statistics.clone())
-
-    def forward(self, inputs: Tensor) -> Tensor:
-        return standardised(inputs[None], self.statistics[None])[0]

@@ -5,12 +5,14 @@ from typing import Any
 
 import numpy as np
 
+from torchtd.envs.base import Environment
 from torchtd.episodes.labels import as_labels
 from torchtd.errors import SettingError
 from torchtd.exact import Solution
 from torchtd.features import Table
 from torchtd.policies import Fixed, as_policy, greedy
 from torchtd.results.result import Result, as_observations
+from torchtd.step.acting import space_of
 
 Chances = Callable[[np.ndarray], np.ndarray]  # from a batch of observations to weights [observation, action]
 
@@ -24,19 +26,26 @@ def policy(source: Any, *, rng: Any = 0, **coordinates: Any) -> Callable[[Any], 
     """
     if coordinates and not isinstance(source, Result):
         raise SettingError(f"{', '.join(coordinates)} can choose a learner of a result only; rng= seeds the policy")
-    chances = _learnt(source, coordinates) if isinstance(source, Result) else _listed(source)
+    one = source.controller(coordinates, "a policy") if isinstance(source, Result) else None
+    chances, axes = (_listed(source), 0) if one is None else (_learnt(one), _axes(one))
     labels = np.array(source.actions) if isinstance(source, Result) and source.actions is not None else None
     generator = np.random.default_rng(rng)
 
     def act(obs: Any) -> Any:
         obs = np.asarray(obs)
-        single = obs.ndim == 0 or (obs.ndim == 1 and obs.dtype.kind == "f")  # a real observation is a vector
+        single = obs.ndim == axes if axes else obs.ndim == 0 or (obs.ndim == 1 and obs.dtype.kind == "f")
         totals = chances(obs[None] if single else obs).cumsum(1)
         actions = (totals <= generator.random((len(totals), 1)) * totals[:, -1:]).sum(1)
         actions = actions if labels is None else labels[actions]
         return actions.item() if single else actions
 
     return act
+
+
+def _axes(one: Result) -> int:
+    """Those of an observation. Without the task it is 0, and a list of real numbers counts as one observation."""
+    env = one.settings.env
+    return space_of(env, 0).example().dim() - 1 if isinstance(env, Environment) else 0
 
 
 def _listed(source: Any) -> Chances:
@@ -53,8 +62,7 @@ def _listed(source: Any) -> Chances:
     return chances
 
 
-def _learnt(result: Result, coordinates: dict[str, Any]) -> Chances:
-    one = result.controller(coordinates, "a policy")
+def _learnt(one: Result) -> Chances:
     if one.states is not None:
         return _logged(one.policy(), one.states)
     if isinstance(one.settings.features, Table):
