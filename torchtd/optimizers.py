@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -65,6 +65,8 @@ class Slots:
 @dataclasses.dataclass(frozen=True)
 class Optimizer(Component):
     """Turns each update into a change of the weights, in branch-free tensor code. Its step size is the rule's alpha."""
+
+    needs_error: ClassVar[bool] = False  # reads `error` or `trace`, which the sum of an episode's updates lacks
 
     clip: Setting = setting(None, low=0, help="the largest norm of the direction (default: no limit)", kw_only=True)
 
@@ -154,6 +156,8 @@ class Adagrad(Optimizer):
 @dataclasses.dataclass(frozen=True)
 class ObGD(Optimizer):
     """Overshooting-bounded descent: w += α·δ·z / max(1, κ·α·max(|δ|, 1)·‖z‖₁). Elsayed, Vasan and Mahmood (2024)."""
+
+    needs_error: ClassVar[bool] = True
 
     kappa: Setting = setting(2.0, low=0, help="how cautious the bound on a step is")
 

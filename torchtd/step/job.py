@@ -171,6 +171,8 @@ class Job:
                 f"optimizer={type(optimizer).__name__}() takes the rule's alpha for its step size, "
                 f"but {type(rule).__name__} has {has}"
             )
+        if settings.optimizer.needs_error and self.update == "episode":
+            raise SettingError(f"{type(optimizer).__name__} needs the error of one step, so it needs update='step'")
         if optimizer is not None and self.update == "batch":
             raise SettingError("update='batch' gives the values at which learning settles, so it takes no optimizer")
         if isinstance(rule.alpha, VisitDecay):
