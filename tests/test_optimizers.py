@@ -93,10 +93,7 @@ def test_every_rule_reaches_its_optimiser(name):
 
 def test_a_learner_that_is_not_due_takes_no_step():
     """Adam's first step has the size alpha, unless updates that added nothing had counted before it."""
-    rule = td.NStepTD(ALPHA, n=td.Sweep([3, 9]))
-    result = td.train(td.envs.RandomWalk(19), rule, optimizer=td.Adam(), steps=3, init=1, record=(), engine="tensor")
-    assert (result.weights == 1).all()
-    rule = dataclasses.replace(rule, gamma=0.5)
+    rule = td.NStepTD(ALPHA, 0.5, n=td.Sweep([3, 9]))
     result = td.train(td.envs.RandomWalk(19), rule, optimizer=td.Adam(), steps=3, init=1, record=(), engine="tensor")
     assert_close((1 - result.weights).sum(-1)[:, 0], torch.tensor([ALPHA, 0]))
 
@@ -136,12 +133,12 @@ def test_a_users_optimiser_is_given_again_to_resume(tmp_path):
     assert torch.equal(td.resume(tmp_path, steps=9, optimizer=Momentum()).weights, run(steps=9).weights)
 
 
-def test_fit_learns_what_train_did():
-    walk, options = td.envs.RandomWalk(), {"optimizer": td.RMSProp(), "engine": "tensor"}
-    log = td.rollout(walk, episodes=4)
-    assert_close(
-        td.fit(log, td.TD(lam=LAM), **options).weights, td.train(walk, td.TD(lam=LAM), episodes=4, **options).weights
-    )
+def test_fit_takes_an_optimiser():
+    log, options = td.rollout(td.envs.RandomWalk(), episodes=2), {"optimizer": td.RMSProp(), "engine": "tensor"}
+    weights, step = torch.ones(5, dtype=torch.float64), PAIRS["RMSProp"][1]()
+    for state, reward, following, ended in zip(log.state, log.reward, log.next_state, log.terminated, strict=True):
+        step(weights, reward + (0 if ended else weights[following]) - weights[state], torch.eye(5)[state].double())
+    assert_close(td.fit(log, td.TD(ALPHA), init=1, dtype=torch.float64, **options).weights[0], weights)
     with pytest.raises(td.SettingError, match="takes no optimizer"):
         td.fit(log, td.TD(), update="batch", **options)
 

@@ -173,3 +173,12 @@ def test_a_gymnasium_task(capsys):
     pytest.importorskip("gymnasium")
     assert main(["solve", "gym:FrozenLake-v1", "--options", "is_slippery=false,map_name=8x8", "--gamma", "0.9"]) == 0
     assert capsys.readouterr().out.split()[-3:] == ["64", "0.9", f"{0.9**13:.6g}"]
+
+
+def test_optimisers_reward_scales_and_a_rule_inside_a_rule(given):
+    found = given("cart-pole stream-q --steps 5 --reward-scale 0.1,running --optimizer adam --clip 10")
+    assert found["rule"] == td.StreamQ(reward_scale=td.Sweep([0.1, "running"]))
+    assert found["optimizer"] == td.Adam(clip=10)
+    assert given("cliff-walking replay --steps 5 --alpha 0.2")["rule"] == td.Replay(td.QLearning(0.2))
+    found = given("cliff-walking replay --steps 5 --rule sarsa --alpha 0.1,0.2 --gamma 0.9")
+    assert found["rule"] == td.Replay(td.Sarsa(td.Sweep([0.1, 0.2]), 0.9))

@@ -11,13 +11,14 @@ from numpy.testing import assert_allclose
 import torchtd as td
 from tests.support import cases, textbook
 from tests.support.cases import ACTIONS, GAMMA, INIT, ROWS, RULES, STATES, check_training
+from tests.support.families import NAMES
 from tests.support.tasks import episodes_of, random_log, random_mdp, spied
 
 EXACT = {"dtype": torch.float64, "engine": "tensor"}
 
 
 def test_every_rule_has_a_case():
-    assert {type(rule).__name__ for rule in RULES.values()} == {*td.rules.__all__} - {"Rule", "TraceRule", "Transition"}
+    assert {type(rule).__name__ for rule in RULES.values()} == set(NAMES)
 
 
 @pytest.mark.parametrize("name", RULES)

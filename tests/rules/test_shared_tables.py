@@ -8,6 +8,7 @@ import torch
 from numpy.testing import assert_allclose
 
 import torchtd as td
+from tests.support.families import RULES
 from tests.support.oracles import dense_model
 from tests.support.tasks import mdp_of, random_mdp
 
@@ -80,7 +81,7 @@ def assert_within_sampling_error(found, exact):
 
 def test_every_rule_has_a_case():
     covered = {type(rule).__name__ for rule, _ in rules_for(td.LinearDecay(steps=1), [0]).values()}
-    assert covered == {*td.rules.__all__} - {"Rule", "TraceRule", "Transition"}
+    assert covered == {rule.__name__ for rule in RULES}
 
 
 @pytest.mark.parametrize("name", NAMES)

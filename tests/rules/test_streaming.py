@@ -122,7 +122,7 @@ def test_a_loaded_run_resumes_and_plays_with_its_last_statistics(tmp_path):
     @dataclasses.dataclass(frozen=True)
     class Exported(td.Policy):
         def choose(self, obs, values, noise):
-            return whole.settings.features.module(whole.weights[0])(obs).argmax(1)
+            return whole.settings.features.export(whole.weights[0])(obs).argmax(1)
 
     played = td.train(
         POLE, td.Sarsa(), features=NET, policy=Exported(), envs=8, episodes=1, max_episode_steps=13, engine="tensor"

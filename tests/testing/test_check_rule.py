@@ -4,9 +4,8 @@ import pytest
 import torch
 
 import torchtd as td
+from tests.support.families import RULES
 from torchtd.testing import BrokenContract, check_rule
-
-RULES = [getattr(td, name) for name in td.rules.__all__ if name not in ("Rule", "TraceRule", "Transition")]
 
 
 @pytest.mark.parametrize("kind", RULES)

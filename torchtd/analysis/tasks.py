@@ -36,7 +36,7 @@ def task_axes(data: "xarray.DataArray") -> list[Hashable]:
     """The axes whose values are different tasks: those that `with_tasks` marked, or else by their settings' names."""
     paths: tuple[str, ...] = ("env", "max_episode_steps")
     if data.name in ERRORS:
-        paths += ("gamma", "target", "rule.gamma", "rule.target", "policy")
+        paths += ("gamma", "target", "rule.gamma", "rule.target", "rule.rule.gamma", "rule.rule.target", "policy")
     if data.name == "pbe":
         paths += ("features",)
     named = set()

@@ -7,9 +7,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from torchtd.cli.parser import Parser, flag_of
-from torchtd.cli.registry import PARTS, Field, Imports, built_in, fields_of, kind_of
-from torchtd.cli.values import DEFAULT_NAMES, listed, names_in
+from torchtd.cli.registry import PARTS, Field, Imports, built_in, fields_of, kebab, kind_of
+from torchtd.cli.values import DEFAULT_NAMES, default_name, listed, names_in
+from torchtd.config.axes import short_path
 from torchtd.errors import SettingError
+from torchtd.rules import Rule
 
 Key = tuple[str, ...]  # the path of a field, such as ("rule", "target", "epsilon")
 METAVARS = {"int": "N", "real": "X", "tuple": "X,Y", "dict": "KEY=VALUE,...", "text": "TEXT", "any": "VALUE"}
@@ -57,10 +59,13 @@ def _add_fields_of_parts(parser: Parser, given: dict[str, str], roles: Sequence[
     groups = {title: parser.add_argument_group(title) for title in dict.fromkeys(title for title, _ in fields.values())}
     parser.hints |= _owners_of_flags(roles)
     for key, (title, field) in fields.items():
-        flags, short = [flag_of(*key)], flag_of(*key[1:])
-        rivals = [flag_of(*other) for other in fields if flag_of(*other[1:]) == short]
+        flags, short = [flag_of(*key)], _short_flag(key)
+        rivals = [flag_of(*other) for other in fields if _short_flag(other) == short]
         parser.hints[short] = f"could mean {' or '.join(rivals)}"
-        is_favoured = key == ("rule", "gamma")  # a rule's discount overrides the environment's
+        is_favoured = key in (
+            ("rule", "gamma"),
+            ("rule", "rule", "gamma"),
+        )  # a rule's discount overrides the environment's
         if short not in parser.flags and (len(rivals) == 1 or is_favoured):
             flags.insert(0, short)
         _add_field(parser, field, flags, ".".join(key), groups[title])
@@ -74,7 +79,12 @@ def _fields_under(path: Key, role: str, names: str | None, given: dict[str, str]
             key = (*path, name)
             yield key, f"{path[-1]} {names}", field
             if field.form in PARTS and len(key) < MAX_DEPTH:
-                yield from _fields_under(key, field.form, given.get(flag_of(*key), given.get(flag_of(*key[1:]))), given)
+                named = given.get(flag_of(*key), given.get(_short_flag(key), default_name(field)))
+                yield from _fields_under(key, field.form, named, given)
+
+
+def _short_flag(key: Key) -> str:
+    return flag_of(*map(str, short_path(key)))
 
 
 def _owners_of_flags(roles: Sequence[str]) -> dict[str, str]:
@@ -118,4 +128,6 @@ def _shown(default: Any) -> str:
     """A default as a flag would give it."""
     if isinstance(default, tuple):
         return ",".join(map(_shown, default))
+    if isinstance(default, Rule):
+        return kebab(type(default).__name__)
     return str(default).lower() if isinstance(default, bool) else str(default)

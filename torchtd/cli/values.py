@@ -12,7 +12,7 @@ import numpy as np
 
 import torchtd as td
 from torchtd.cli.parser import check_keys
-from torchtd.cli.registry import GYM, PARTS, Field, Gym, Imports, Optimal, built_in, fields_of, kind_of
+from torchtd.cli.registry import GYM, PARTS, Field, Gym, Imports, Optimal, built_in, fields_of, kebab, kind_of
 from torchtd.config.sweep import is_number
 from torchtd.errors import SettingError
 
@@ -76,6 +76,8 @@ class Builder:
         return {name: self._field(fields[name], table[name], prefix + name) for name in fields if name in table}
 
     def _field(self, field: Field, data: Any, where: str) -> Any:
+        if isinstance(data, dict) and (name := default_name(field)):
+            data = {"name": name} | data
         items = listed(data) if isinstance(data, str) else data
         if not isinstance(items, list) or not any(item in field.words for item in items):
             return self._value(field.form, data, where)
@@ -147,6 +149,11 @@ class Builder:
         if form in STRICT and data is not None and not isinstance(data, STRICT[form][0]):
             raise SettingError(f"{where} must be {STRICT[form][1]}, got {data!r}")
         return data
+
+
+def default_name(field: Field) -> str | None:
+    """That of the rule which a field holds unless another is named."""
+    return kebab(type(field.default).__name__) if isinstance(field.default, td.Rule) else None
 
 
 def names_in(name: Any, where: str) -> list[str]:

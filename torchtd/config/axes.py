@@ -81,9 +81,14 @@ def _joined(name: str, members: list[Axis]) -> Axis:
     return Axis(name, leader.values if leader else range(len(members[0].values)), members=tuple(members))
 
 
+def short_path(path: FieldPath) -> FieldPath:
+    """The path within its argument. The fields of a rule inside a rule count as the outer one's."""
+    return path[2:] if path[:2] == ("rule", "rule") and path[2:] else path[1:] or path
+
+
 def _names(paths: list[FieldPath]) -> list[str]:
     """Name an axis after its field, and also after its argument where that alone would be ambiguous."""
-    short = ["_".join(map(str, path[1:] or path)) for path in paths]
+    short = ["_".join(map(str, short_path(path))) for path in paths]
     taken = Counter([*short, *RESERVED, *COLUMNS])
     return [name if taken[name] == 1 else "_".join(map(str, path)) for name, path in zip(short, paths, strict=True)]
 

@@ -183,7 +183,7 @@ class State:
         if one > self._free:
             raise SettingError(
                 f"one learner with envs={self.full_envs:,} needs over {readable(one)} of memory, but {free}: "
-                "use a smaller env, or fewer envs or bins"
+                "use a smaller env, network or buffer, or fewer envs or bins"
             )
         raise SettingError(
             f"{self.full_learners:,} learners need over {readable(needed)} of memory, "

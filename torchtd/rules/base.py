@@ -82,6 +82,11 @@ class Rule(Component):
         """Whether `update` reads `Transition.policy`."""
         return False
 
+    @property
+    def inner(self) -> "Rule":
+        """The rule that learns, where this one wraps another."""
+        return self
+
     def defaults(self, steps: int | None, episodes: int | None) -> Defaults:
         """For a run with this budget for each environment. Both are None where no budget is known, as in `td.fit`."""
         return Defaults()

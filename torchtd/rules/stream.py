@@ -10,14 +10,13 @@ from torchtd.features import MLP
 from torchtd.memory.traces import Trace
 from torchtd.memory.weights import Weights
 from torchtd.optimizers import ObGD
-from torchtd.policies import EpsilonGreedy
 from torchtd.rules.base import Defaults, Transition
+from torchtd.rules.exploration import falling_epsilon
 from torchtd.rules.q_learning import QLearning, explored
 from torchtd.rules.sarsa import Sarsa
 from torchtd.rules.scaled import RewardScaled, reward_scale_field
 from torchtd.rules.td import TD
 from torchtd.rules.trace_rule import TraceRule, lam_field
-from torchtd.schedules import LinearDecay
 
 EXPLORING = 0.2  # the share of the budget over which epsilon falls
 
@@ -31,10 +30,8 @@ class _Streaming(RewardScaled, TraceRule):
 
     def defaults(self, steps: int | None, episodes: int | None) -> Defaults:
         network = MLP((32, 32), "leaky-relu", norm=True, affine=False, init="sparse", inputs="running")
-        if not self.control or not (steps or episodes):
-            return Defaults(network, ObGD())
-        epsilon = LinearDecay(1.0, 0.01, steps and EXPLORING * steps, episodes and EXPLORING * episodes)
-        return Defaults(network, ObGD(), EpsilonGreedy(epsilon))
+        policy = falling_epsilon(0.01, EXPLORING, steps, episodes) if self.control else None
+        return Defaults(network, ObGD(), policy)
 
 
 @dataclasses.dataclass(frozen=True)

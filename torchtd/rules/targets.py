@@ -81,7 +81,9 @@ def target_of(rule: Rule, behaviour: Policy | None) -> Policy | None:
 def deciding_settings(rule: Rule) -> list[FieldPath]:
     """The settings of a run that exact values and errors depend on. A user's target may depend on any of the rule's."""
     built_in = type(rule).target_policy in (Rule.target_policy, Targeted.target_policy)
-    of_rule: list[FieldPath] = [("rule", "gamma"), ("rule", "target")] if built_in else [("rule",)]
+    of_rule: list[FieldPath] = (
+        [("rule", name) for name in ("gamma", "target", "reward_scale")] if built_in else [("rule",)]
+    )
     return [("env",), ("policy",), ("features",), ("max_episode_steps",), *of_rule]
 
 
@@ -103,7 +105,7 @@ def check_target(
     learns_actions: bool,
     env: Environment | None = None,
 ) -> None:
-    target = rule.target if isinstance(rule, Targeted) else None
+    target = rule.inner.target if isinstance(rule.inner, Targeted) else None
     if target is None:
         return
     if not n_actions:

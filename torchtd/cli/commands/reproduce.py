@@ -13,7 +13,7 @@ NAMES = EXPERIMENTS | {"all": "every experiment above, and a web page of their p
 
 
 def main(argv: Sequence[str]) -> None:
-    lines = (f"  {name:<14}{text}" for name, text in NAMES.items())
+    lines = (f"  {name:<17}{text}" for name, text in NAMES.items())
     listing = "\n".join(["experiments (examples and figures are those of Sutton & Barto, 2nd edition):", *lines])
     parser = Parser("reproduce", "Run a published experiment, and write its pictures and tables.", epilog=listing)
     parser.add_argument("name", nargs="?", metavar="NAME", help="leave it out to list the experiments")
