@@ -66,9 +66,8 @@ def compare_deep(workloads, options, environment):
         ours, jax = (row["steps_per_s"] / 1e3 for row in rows)
         ratios[workload] = ours / jax
         first, length = (" / ".join(f"{row[key]:.1f}" for row in rows) for key in ("first_call_s", "length"))
-        print(
-            f"{workload:16}{ours:9.1f}{jax:9.1f}{ours / jax:8.2f}   {first:18}{length:16}{rows[1]['form']}", flush=True
-        )
+        speeds = f"{ours:9.1f}{jax:9.1f}{ours / jax:8.2f}"
+        print(f"{workload:16}{speeds}   {first:18}{length:16}{rows[1]['form']}", flush=True)
     if kept := [ratio for workload, ratio in ratios.items() if not deep_workloads.WORKLOADS[workload].grid]:
         print(f"{'geometric mean on CartPole':34}{geometric_mean(kept):8.2f}")
     return not any(map(math.isnan, ratios.values()))

@@ -56,6 +56,44 @@ def test_a_step_from_anywhere_matches(ours, name, options, dtype, error):
     assert_allclose(*(np.quantile(x, [0, 1], 0) for x in (ours.observation(ours.reset(noise)), starts)), atol=0.004)
 
 
+@pytest.mark.parametrize(("dtype", "error"), [(torch.float64, 1e-11), (torch.float32, 1e-3)])
+def test_an_acrobot_step_from_anywhere_matches(dtype, error):
+    theirs, rng = gym.make("Acrobot-v1").unwrapped, np.random.default_rng(0)
+    states = torch.tensor(rng.uniform(-1, 1, (500, 4)) * np.pi * [1, 1, 4, 9]).to(dtype)
+    actions, expected = rng.integers(3, size=500), []
+    for state, action in zip(states.double().numpy(), actions, strict=True):
+        theirs.state = state
+        _, reward, terminated, _, _ = theirs.step(action)
+        upper, lower, *spins = theirs.state
+        expected.append([np.cos(upper), np.sin(upper), np.cos(lower), np.sin(lower), *spins, reward, terminated])
+    noise, ours = td.Noise.from_seed(0, 500, dtype), repeated(td.envs.Acrobot(), 500, dtype, torch.device("cpu"))
+    after, reward, terminated = ours.step(states.unbind(1), torch.from_numpy(actions), noise)
+    assert_allclose(torch.column_stack([ours.observation(after), reward, terminated]), expected, rtol=0, atol=error)
+    assert 0 < terminated.sum() < 250
+    assert ours.max_episode_steps == gym.spec("Acrobot-v1").max_episode_steps
+    assert_allclose(np.quantile(torch.stack(ours.reset(noise)), [0, 1], 1).T, [[-0.1, 0.1]] * 4, atol=0.003)
+
+
+def test_a_whole_acrobot_episode_matches():
+    ours, theirs, noise = td.envs.Acrobot(), gym.make("Acrobot-v1").unwrapped, td.Noise.from_seed(0, 1, torch.float64)
+    state, terminated, steps = ours.reset(noise), False, 0
+    theirs.state = torch.cat(state).numpy()
+    while not terminated and steps < 200:
+        action, steps = 2 * int(theirs.state[3] > 0), steps + 1
+        obs, reward, terminated, _, _ = theirs.step(action)
+        state, *outcome = ours.step(state, torch.tensor([action]), noise)
+        assert_allclose(ours.observation(state)[0], obs, atol=1e-6)
+        assert [part.item() for part in outcome] == [reward, terminated]
+    assert 40 < steps < 200
+
+
+def test_a_policy_tells_one_picture_from_a_batch():
+    env = td.envs.Catch(3, 2)
+    act = td.gym.policy(td.train(env, td.QLearning(), features=td.MLP(4), steps=1, engine="tensor"))
+    pictures, _ = td.gym.VectorEnv(env, 5).reset(seed=0)
+    assert act(pictures).tolist() == [act(picture) for picture in pictures]
+
+
 @pytest.mark.parametrize(
     ("env", "name", "act"),
     [

@@ -50,12 +50,12 @@ class MLP(Network):
     def __post_init__(self) -> None:
         DenseFeatures.__post_init__(self)  # there is no factory to check
         widths: Any = [self.hidden] if is_number(self.hidden) else self.hidden
-        if self.bounds is not None and self.inputs != "scaled":
-            raise SettingError(f"bounds apply only to inputs='scaled', and not to inputs={self.inputs!r}")
         if not isinstance(widths, tuple | list):
             raise SettingError(f"hidden must be the widths of the hidden layers, such as (64, 64); got {widths!r}")
         hidden = tuple(check_count("each width in hidden", width, MAX_FEATURES) for width in widths)
         vars(self).update(hidden=hidden, norm=check_flag("norm", self.norm), affine=check_flag("affine", self.affine))
+        if self.bounds is not None and self.inputs != "scaled":
+            raise SettingError(f"bounds apply only to inputs='scaled', and not to inputs={self.inputs!r}")
         box = Boxed(bounds=self.bounds)
         vars(self).update(bounds=box.bounds, _box=box)
         if self.sizes is not None:

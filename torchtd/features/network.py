@@ -3,6 +3,7 @@
 import dataclasses
 import inspect
 import math
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Self
 
@@ -64,6 +65,8 @@ class Network(DenseFeatures):
         inputs = self.inputs if self.inputs != "auto" else "raw" if space.n_observations is None else "one-hot"
         if inputs == "one-hot" and space.n_observations is None:
             raise SettingError("inputs='one-hot' needs an env with n_observations")
+        if inputs == "scaled" and not (self.bounds or space.n_observations) and space.bounds is None:
+            raise SettingError("inputs='scaled' needs an env with bounds: try inputs='running' or 'raw'")
         box = Boxed() if inputs != "scaled" else Boxed(bounds=self.bounds).over(space)
         ready = changed(self, {"inputs": inputs, "_observations": space.n_observations or 0, "_box": box})
         example = ready.vector(space.example())
@@ -75,11 +78,16 @@ class Network(DenseFeatures):
         return sum(math.prod(part.shape) for part in self._parts) + self.statistics
 
     def initial(self, seeds: np.ndarray) -> Tensor:
-        distinct, place = np.unique(seeds, return_inverse=True)
-        weights = torch.stack([self._first(int(seed)) for seed in distinct])
-        if self.statistics:
-            weights = torch.cat([weights, first_statistics(self._inputs).expand(len(weights), -1)], 1)
-        return weights[place]
+        rows = defaultdict(list)
+        for row, seed in enumerate(seeds):
+            rows[int(seed)].append(row)
+        statistics = [first_statistics(self._inputs)] if self.statistics else []
+        for number, seed in enumerate(rows):
+            first = torch.cat([self._first(seed), *statistics])
+            if number == 0:  # filled in place, so that there is never a second copy of them all
+                weights = first.new_empty(len(seeds), len(first))
+            weights[rows[seed]] = first
+        return weights
 
     def module(self, weights: Tensor) -> nn.Module:
         """A module that holds one learner's weights. It takes inputs, and not observations."""
@@ -179,9 +187,10 @@ class Network(DenseFeatures):
     def _try(self, example: Tensor) -> None:
         if not any(part.learnt for part in self._parts):
             raise SettingError("Network's module has no parameters to learn")
-        weights = self.initial(np.zeros(1)).float()
+        weights = self.initial(np.zeros(2)).float()  # two learners, to try it under vmap
+        example = example.float() if example.is_floating_point() else example
         try:
-            outputs = self.values(weights, (example.float() if example.is_floating_point() else example)[None])
+            outputs = self.values(weights, torch.stack([example, example]))
         except (RuntimeError, IndexError, TypeError, AttributeError) as error:
             raise SettingError(
                 f"Network's module fails on {self.inputs} inputs, {example.dtype} of shape {['n', *example.shape[1:]]}"
