@@ -10,7 +10,7 @@ from torch.testing import assert_close
 
 import torchtd as td
 from tests.engines.test_lowering import Once
-from torchtd.engines.fused.cpu import CpuEngine
+from torchtd.engines.fused.cpu.engine import CpuEngine
 from torchtd.ops.state import State
 
 REALS = [torch.float32, torch.float64]

@@ -1,6 +1,5 @@
 """The fused engine against eager torch, on single operators and on random programs of them."""
 
-import contextlib
 import functools
 import subprocess
 import sys
@@ -14,14 +13,14 @@ from torch.testing import assert_close
 
 import torchtd as td
 from torchtd.engines.fused import engine as fused
-from torchtd.engines.fused.cpu import CpuEngine
 from torchtd.engines.fused.cpu import engine as cpu
+from torchtd.engines.fused.cpu.engine import CpuEngine
 from torchtd.engines.fused.llvm import compiler
 from torchtd.engines.fused.lower import step
 from torchtd.engines.fused.lower.aten import lowering_for
 from torchtd.engines.fused.recent import Recent
 from torchtd.engines.fused.record import events
-from torchtd.engines.fused.record.recorder import record
+from torchtd.engines.fused.record.recorder import Dialect, record
 from torchtd.errors import OutOfRange
 from torchtd.ops.state import State
 
@@ -65,7 +64,7 @@ def check(function, lanes=45, awkward=False, **tolerance):
 
 def lowered(function):
     batch = Once(function, 2)
-    return step.lower_step(batch, record(batch, lowering_for))
+    return step.lower_step(batch, record(batch, Dialect(lowering_for)))
 
 
 def rows(x):
@@ -296,7 +295,7 @@ def test_what_an_empty_tensor_happens_to_hold_is_not_part_of_a_step():
     def function(x, y, i, j):
         return [assigned(torch.empty_like(x), ..., y), torch.add(x, y, out=torch.empty(x.shape))]
 
-    first, second = (record(Once(function, 2), lowering_for) for _ in range(2))
+    first, second = (record(Once(function, 2), Dialect(lowering_for)) for _ in range(2))
     assert second.repeats(first)
     befores = [event.before for event in first.events if isinstance(event, events.Adopt)]
     assert [before.count_nonzero() for before in befores] == [0, 0]
@@ -306,7 +305,7 @@ def test_a_step_that_differs_is_never_taken_for_an_earlier_one():
     small, large = torch.full((6,), 0.25), torch.linspace(0, 0.75, 10_000).view(2, -1)
 
     def program(function):
-        return tuple(lowered(lambda x, y, i, j: [function(x, y, i)]).program.ops)
+        return tuple(lowered(lambda x, y, i, j: [function(x, y, i)])[0].ops)
 
     changing = [
         lambda x, y, i: x + small,
@@ -331,7 +330,7 @@ def test_a_step_that_differs_is_never_taken_for_an_earlier_one():
 
 
 @pytest.mark.parametrize("envs", [1, 3])
-def test_a_small_network_is_lowered_unless_envs_share_it(envs):
+def test_a_small_network_is_lowered(envs):
     def layers(inputs, outputs):
         activations = nn.Tanh(), nn.LeakyReLU(), nn.SiLU(), nn.Sigmoid()
         hidden = [layer for activation in activations for layer in (nn.Linear(inputs, inputs), activation)]
@@ -339,10 +338,9 @@ def test_a_small_network_is_lowered_unless_envs_share_it(envs):
 
     arguments = {"features": td.Network(layers), "policy": td.Uniform(), "envs": envs, "steps": 20}
     train = functools.partial(td.train, td.envs.MountainCar(), td.Sarsa(0.1), **arguments, dtype=torch.float64)
-    with pytest.warns(td.errors.TorchTDWarning, match="sums over the envs") if envs > 1 else contextlib.nullcontext():
-        result = train()
+    result = train()
     expected = train(engine="tensor")
-    assert result.engine == ("fused" if envs == 1 else "tensor")
+    assert result.engine == "fused"
     assert_close(result.weights, expected.weights, rtol=1e-11, atol=1e-13)
 
 
@@ -358,7 +356,7 @@ def test_a_processor_without_wide_vectors_gives_the_same_bits(monkeypatch):
 
 def test_new_values_and_budgets_reuse_the_kernel(monkeypatch):
     td.train(td.envs.RandomWalk(7), td.TD(0.1, lam=0.5), seeds=256, steps=1000, max_episode_steps=50)
-    monkeypatch.setattr(cpu, "CpuKernel", None)
+    monkeypatch.setattr(cpu, "LaneKernel", None)
     rule = td.TD(td.Sweep([0.2, 0.3]), gamma=0.9, lam=0.1)
     result = td.train(td.envs.RandomWalk(7, (-1, 3)), rule, seeds=500, steps=17, init=2, max_episode_steps=9)
     assert result.engine == "fused"

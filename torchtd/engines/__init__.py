@@ -60,6 +60,6 @@ def _fused(miniature: Miniature, learners: int, envs: int, device: torch.device)
         return CudaEngine(miniature, envs)
     if device.type != "cpu":
         raise CannotFuse(f"the fused engine runs on 'cpu' and 'cuda', and not on '{device}'")
-    from torchtd.engines.fused.cpu import CpuEngine
+    from torchtd.engines.fused.cpu import cpu_engine
 
-    return CpuEngine(miniature, learners, envs)
+    return cpu_engine(miniature, learners, envs)

@@ -132,7 +132,7 @@ class Job:
         """A few learners with the same form as the whole batch. Raises if one at full size would not fit in memory."""
         state = State(count, min(envs, self.envs), self.dtype, self.device, stands_for=(1, self.envs))
         last = self.grid.size - 1
-        return self._assemble(state, np.array([last * place // (count - 1) for place in range(count)]))
+        return self._assemble(state, np.array([last * place // max(count - 1, 1) for place in range(count)]))
 
     def _assemble(self, state: State, numbers: np.ndarray) -> Learners:
         """The learners with these numbers. Saved runs depend on the order in which their tensors join `state`."""

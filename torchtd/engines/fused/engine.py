@@ -1,18 +1,21 @@
 """What the fused engine does on any device: lower the step, and find or build a kernel that can be trusted."""
 
 import contextlib
-from collections.abc import Callable
-from typing import Any, TypeVar
+import math
+from collections.abc import Callable, Hashable
+from typing import Any, Generic, TypeVar
 
 import torch
 from torch import Tensor
 
 from torchtd.engines.base import REPORT_EVERY, Miniature, Steppable
 from torchtd.engines.fused import listing
+from torchtd.engines.fused.arrays.plan import Plan
+from torchtd.engines.fused.ir.program import Program
 from torchtd.engines.fused.lower.aten import lowering_for
 from torchtd.engines.fused.lower.step import lower_step
 from torchtd.engines.fused.recent import Recent
-from torchtd.engines.fused.record.recorder import record
+from torchtd.engines.fused.record.recorder import Dialect, record
 from torchtd.engines.fused.record.tape import LANES, Tape
 from torchtd.engines.fused.sharing import SharedWrites
 from torchtd.engines.purity import Impure, Watch
@@ -21,20 +24,33 @@ from torchtd.ops.primitives import reserve
 
 CHECKED_STEPS = 8
 
+Size = tuple[int, int]  # learners and envs
 Kernel = TypeVar("Kernel")
+Lowered = TypeVar("Lowered", Program, Plan)
 _kernels: Recent[Any] = Recent()
 
 
-class FusedEngine:
-    name = "fused"
+class FusedEngine(Generic[Lowered]):
+    """A form supplies `lower`, and a device the two methods after it."""
 
-    def __init__(self, miniature: Miniature) -> None:
+    name = "fused"
+    program: Lowered
+
+    def __init__(self, miniature: Miniature, dialect: Dialect, recorded: Size, checked: Size) -> None:
         # One example serves throughout. Like the batch, it keeps the attributes that the components had at the start.
-        self._miniature, self._example = miniature, miniature(LANES, 1)
+        self._miniature, self._example = miniature, miniature(*recorded)
+        self._dialect, self._checked = dialect, checked
+        self.running = next(
+            n for n, slot in enumerate(self._example.state.slots) if slot.tensor is self._example.running
+        )
         self.device = self._example.running.device
         self.chunk_time = REPORT_EVERY  # how long a kernel runs before it returns
         self._lower()
         self.load_kernel()
+
+    def lower(self, example: Steppable, tape: Tape) -> tuple[Lowered, list[int]]:
+        """The program of a recorded step, and which of the tape's constants are its arrays after the state's."""
+        raise NotImplementedError
 
     def load_kernel(self) -> None:
         """Get the device's kernel for the present `program`."""
@@ -54,8 +70,8 @@ class FusedEngine:
         self.run_kernel(batch, report)
         batch.finish()
 
-    def kernel(self, target: Any, build: Callable[[], Kernel], step: Callable[[Kernel, Steppable], None]) -> Kernel:
-        """The kernel of this program for `target`. A new one is checked, with `step` taking a single step."""
+    def kernel(self, key: Hashable, build: Callable[[], Kernel], step: Callable[[Kernel, Steppable], None]) -> Kernel:
+        """The kernel that `key` describes. A new one is checked, with `step` taking a single step."""
 
         def checked() -> Kernel:
             kernel = build()
@@ -64,7 +80,7 @@ class FusedEngine:
 
         if listing.wanted():  # a kernel that was kept would skip the stages that are to be shown
             return checked()
-        return _kernels.get((tuple(self.program.ops), tuple(self.program.arrays), self.running, target), checked)
+        return _kernels.get(key, checked)
 
     def arrays(self, batch: Steppable) -> list[tuple[int, int]]:
         """The address and the row width of each array, once every list has room for a step."""
@@ -77,12 +93,17 @@ class FusedEngine:
         if fault:
             raise OutOfRange(self.program.messages[fault - 1])
 
+    def tolerance(self, expected: Tensor) -> float:
+        """How far the kernel may be from the tensor code, in a number near zero."""
+        return 1e-5
+
     def _lower(self) -> None:
         """Lower the step to a program. One with a user's code in it is recorded until it is known to be pure."""
         example, watch = self._example, Watch(self._example)
-        writes = SharedWrites(example.state) if example.state.shared and not watch.built_in else None
+        writes = SharedWrites(example.state) if self._dialect.in_lanes and example.state.shared else None
         first = tape = self._record(watch, writes)
-        lowered = lower_step(example, first)
+        listing.show(listing.Stage.TAPE, lambda: str(first))
+        program, tables = self.lower(example, first)
         if writes:
             writes.check()
         while not watch.settled:
@@ -90,8 +111,9 @@ class FusedEngine:
         if tape is not first:
             if not tape.repeats(first):
                 raise Impure("does something else the second time that it runs")
-            lowered = lower_step(example, tape)  # its constants are those that a cache now holds
-        self.program, self.constants, self.running = lowered
+            program, tables = self.lower(example, tape)  # its constants are those that a cache now holds
+        constants = list(tape.constants.values())
+        self.program, self.constants = program, [constants[number] for number in tables]
         self._watch, self._room = watch, self.program.appends()
 
     def _record(self, watch: Watch, writes: SharedWrites | None = None) -> Tape:
@@ -99,14 +121,14 @@ class FusedEngine:
         lanes = [slot.tensor.data for slot in self._example.state.slots if not slot.per_learner]
         before = [tensor.clone() for tensor in lanes]
         with watch.step(self._example), writes or contextlib.nullcontext():
-            tape = record(self._example, lowering_for)
+            tape = record(self._example, self._dialect)
         for tensor, saved in zip(lanes, before, strict=True):
             tensor.copy_(saved)
         return tape
 
     def _check(self, step: Callable[[Steppable], None]) -> None:
         """Trust a new kernel only if its first steps agree with the tensor code's, each from the same state."""
-        fused, eager = self._miniature(3, 3), self._miniature(3, 3)
+        fused, eager = self._miniature(*self._checked), self._miniature(*self._checked)
         lists = {array for lists in self._room for array in (lists.keys, *lists.columns)}  # their dead ends differ
         slots = enumerate(zip(fused.state.slots, eager.state.slots, strict=True))
         pairs = [(ours.tensor, theirs.tensor) for array, (ours, theirs) in slots if array not in lists]
@@ -117,12 +139,26 @@ class FusedEngine:
             eager.step()
             for ours, theirs in pairs:
                 if not torch.equal(ours, theirs):
-                    _require_close(ours, theirs)
+                    _require_close(ours, theirs, self.tolerance(theirs))
                     ours.copy_(theirs)  # or a rounding could break a tie, and the two would part
 
 
-def _require_close(ours: Tensor, theirs: Tensor) -> None:
-    if not (ours.is_floating_point() and torch.allclose(ours, theirs, 1e-3, 1e-5, equal_nan=True)):
+class LaneEngine(FusedEngine[Program]):
+    """The lane form, which has its vectors across environments and learners."""
+
+    def __init__(self, miniature: Miniature, widest: float = math.inf) -> None:
+        """Raises TooWide if an operator gives more than `widest` elements for each lane."""
+        super().__init__(miniature, Dialect(lowering_for, widest=LANES * widest), (LANES, 1), (3, 3))
+
+    def lower(self, example: Steppable, tape: Tape) -> tuple[Program, list[int]]:
+        return lower_step(example, tape)
+
+    def key(self, *target: Hashable) -> Hashable:
+        return tuple(self.program.ops), tuple(self.program.arrays), self.running, target
+
+
+def _require_close(ours: Tensor, theirs: Tensor, tolerance: float) -> None:
+    if not (ours.is_floating_point() and torch.allclose(ours, theirs, 1e-3, tolerance, equal_nan=True)):
         raise CannotFuse(
             "the compiled step disagrees with the tensor code, which may keep state in Python or depend on "
             "the size of the batch"

@@ -12,6 +12,8 @@ class Stage(StrEnum):
     TAPE = auto()
     PROGRAM = auto()
     PHASES = auto()
+    GRAPH = auto()
+    LOOPS = auto()
     LLVM = auto()
     OPTIMISED = auto()
     ASSEMBLY = auto()

@@ -1,3 +1,3 @@
-from torchtd.engines.fused.cpu.engine import CpuEngine
+from torchtd.engines.fused.cpu.forms import cpu_engine
 
-__all__ = ["CpuEngine"]
+__all__ = ["cpu_engine"]

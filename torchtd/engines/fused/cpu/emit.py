@@ -2,11 +2,13 @@
 
 import ctypes
 
+from torchtd.engines.fused.arrays.emit import Learner
+from torchtd.engines.fused.arrays.plan import Plan
 from torchtd.engines.fused.ir.program import Program
 from torchtd.engines.fused.llvm.builder import Builder
 from torchtd.engines.fused.llvm.compiler import MachineCode
 from torchtd.engines.fused.llvm.lanes import Block
-from torchtd.engines.fused.llvm.loops import ENVS, LEARNERS, SCRATCH, Loops
+from torchtd.engines.fused.llvm.loops import ENVS, SCRATCH, Loops, Target
 from torchtd.engines.fused.llvm.types import (
     I8,
     I64,
@@ -14,11 +16,13 @@ from torchtd.engines.fused.llvm.types import (
     Typed,
     constant,
 )
+from torchtd.ops.state import State
 
 # `arrays` holds a pointer and a row width for each array. Threads claim `claim` groups at a time, and run each for
 # at most `limit` steps. A thread returns the group that it was in when it was stopped, or -1 when none was left.
 SIGNATURE = (
-    "i64 @run(ptr %arrays, ptr %control, ptr noalias %scratch, i64 %learners, i64 %envs, i64 %claim, i64 %limit)"
+    "i64 @run(ptr %arrays, ptr %control, ptr noalias align 64 %scratch, "
+    "i64 %groups, i64 %learners, i64 %envs, i64 %claim, i64 %limit)"
 )
 
 # Places in `control`, an array of i64, each on its own cache line
@@ -26,24 +30,52 @@ NEXT_GROUP, STOP, FAULT, CONTROL_SIZE = 0, 16, 32, 48
 
 
 class CpuKernel(MachineCode):
+    def __init__(self, source: str, vectorise: bool) -> None:
+        super().__init__(source, vectorise)
+        self.run = self.function("run", ctypes.c_int64, *[ctypes.c_void_p] * 3, *[ctypes.c_int64] * 5)
+
+    def groups(self, state: State) -> int:
+        raise NotImplementedError
+
+    def scratch(self, state: State) -> int:
+        """The bytes that each thread needs."""
+        raise NotImplementedError
+
+
+class LaneKernel(CpuKernel):
     def __init__(self, program: Program, running: int, width: int, shared: bool) -> None:
-        loops = _Claims(program, running, width, shared)
-        super().__init__(loops.source())
-        self.run = self.function("run", ctypes.c_int64, *[ctypes.c_void_p] * 3, *[ctypes.c_int64] * 4)
-        self.scratch = loops.scratch * width  # bytes per block of environments
+        loops = _Lanes(Builder(), program, running, width, shared)
+        loops.set_aside(8)  # so that every block's scratch is aligned
+        super().__init__(loops.source(), vectorise=True)
+        self._width, self._per_block = width, loops.scratch * width
+
+    def groups(self, state: State) -> int:
+        return state.learners if state.shared else -(-state.learners // self._width)
+
+    def scratch(self, state: State) -> int:
+        return -(-state.envs // self._width) * self._per_block
 
 
-class _Claims(Loops):
-    def __init__(self, program: Program, running: int, width: int, shared: bool) -> None:
-        super().__init__(Builder(), program, running, width, shared)
-        self.set_aside(8)  # so that every block's scratch is aligned
-        self._stopped_in = self.code.cell(I64, constant(I64, -1))
+class ArrayKernel(CpuKernel):
+    def __init__(self, source: str, plan: Plan) -> None:
+        super().__init__(source, vectorise=False)
+        self._scratch = plan.scratch_size
 
+    @staticmethod
+    def source(plan: Plan, running: int) -> str:
+        return _Arrays(Builder(), plan, running).source()
+
+    def groups(self, state: State) -> int:
+        return state.learners
+
+    def scratch(self, state: State) -> int:
+        return self._scratch
+
+
+class _Claims(Target):
     def source(self) -> str:
-        code, claim = self.code, Typed(I64, "%claim")
-        groups = LEARNERS
-        if not self.shared:
-            groups = code.binary("udiv", code.binary("add", groups, self.width - 1), self.width)
+        code, groups, claim = self.code, Typed(I64, "%groups"), Typed(I64, "%claim")
+        self._stopped_in = code.cell(I64, constant(I64, -1))
         with code.loop() as finished:
             first = code.atomic("add", self._control(NEXT_GROUP), claim)
             code.leave_unless(code.binary("icmp slt", first, groups), finished)
@@ -56,11 +88,6 @@ class _Claims(Loops):
     def array(self, array: int) -> tuple[Typed, Typed]:
         pointer, row = (self.code.offset(I64, Typed(PTR, "%arrays"), 2 * array + part) for part in range(2))
         return self.code.load(PTR, pointer), self.code.load(I64, row)
-
-    def scratch_at(self, place: int, size: int, block: Block) -> Typed:
-        code = self.code
-        env = code.binary("sub", block.first, code.binary("mul", block.learner, ENVS))
-        return code.offset(I8, code.offset(I8, SCRATCH, code.binary("mul", env, self.scratch)), place * self.width)
 
     def stopped(self, group: Typed) -> Typed:
         code = self.code
@@ -79,3 +106,14 @@ class _Claims(Loops):
 
     def _control(self, place: int) -> Typed:
         return self.code.offset(I64, Typed(PTR, "%control"), place)
+
+
+class _Lanes(_Claims, Loops):
+    def scratch_at(self, place: int, size: int, block: Block) -> Typed:
+        code = self.code
+        env = code.binary("sub", block.first, code.binary("mul", block.learner, ENVS))
+        return code.offset(I8, code.offset(I8, SCRATCH, code.binary("mul", env, self.scratch)), place * self.width)
+
+
+class _Arrays(_Claims, Learner):
+    pass

@@ -1,20 +1,30 @@
 """Runs a compiled step on every core, in place on the batch's tensors."""
 
+import math
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor, wait
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from torchtd.engines.base import Miniature, Steppable
-from torchtd.engines.fused.cpu.emit import CONTROL_SIZE, FAULT, NEXT_GROUP, STOP, CpuKernel
-from torchtd.engines.fused.engine import FusedEngine
+from torchtd.engines.fused.arrays import operators
+from torchtd.engines.fused.arrays.decompositions import DECOMPOSITIONS
+from torchtd.engines.fused.arrays.plan import Plan, plan_of
+from torchtd.engines.fused.cpu.emit import CONTROL_SIZE, FAULT, NEXT_GROUP, STOP, ArrayKernel, CpuKernel, LaneKernel
+from torchtd.engines.fused.engine import FusedEngine, LaneEngine
 from torchtd.engines.fused.ir import kinds
 from torchtd.engines.fused.ir.program import Program, Rows
 from torchtd.engines.fused.llvm.compiler import widest
+from torchtd.engines.fused.recent import Recent
+from torchtd.engines.fused.record.recorder import Dialect
+from torchtd.engines.fused.record.tape import Tape
 
 MAX_ACCESSES = 3_000  # loads and stores in a kernel, which is what its compile time grows with
 NO_LIMIT = 2**63 - 1
+
+_sources: Recent[str] = Recent()
 
 
 def block_width(program: Program, learners: int, envs: int, threads: int) -> int:
@@ -26,39 +36,74 @@ def block_width(program: Program, learners: int, envs: int, threads: int) -> int
     return width if width >= 4 and width * longest < 2**31 else 1  # a block's elements are numbered in 32 bits
 
 
-class CpuEngine(FusedEngine):
-    def __init__(self, miniature: Miniature, learners: int, envs: int) -> None:
-        self._learners, self._envs, self._threads = learners, envs, torch.get_num_threads()
-        super().__init__(miniature)
-
-    def load_kernel(self) -> None:
-        self._width, shared = block_width(self.program, self._learners, self._envs, self._threads), self._envs > 1
-        self._kernel: CpuKernel = self.kernel(
-            (self._width, shared),
-            lambda: CpuKernel(self.program, self.running, self._width, shared),
-            lambda kernel, batch: self._advance(kernel, batch, lambda: None, limit=1),
-        )
+class _OnThreads(FusedEngine):
+    _kernel: CpuKernel
+    _scratch = np.zeros((0, 0), np.uint8)  # a row for each thread
 
     def run_kernel(self, batch: Steppable, report: Callable[[], None]) -> None:
         self._advance(self._kernel, batch, report, NO_LIMIT)
 
+    def _one_step(self, kernel: CpuKernel, batch: Steppable) -> None:
+        self._advance(kernel, batch, lambda: None, limit=1)
+
+    def _scratch_for(self, threads: int, size: int) -> list[int]:
+        """An aligned address for each thread. The memory is kept, since a run may pause at every bin."""
+        if len(self._scratch) < threads or self._scratch.shape[1] < size + 128:
+            self._scratch = np.zeros((threads, size + 128), np.uint8)
+        return [-(-row.ctypes.data // 64) * 64 for row in self._scratch[:threads]]
+
     def _advance(self, kernel: CpuKernel, batch: Steppable, report: Callable[[], None], limit: int) -> None:
         state = batch.state
-        groups = state.learners if state.shared else -(-state.learners // self._width)
-        threads = min(self._threads, groups) if limit == NO_LIMIT else 1  # a restart must not repeat a counted step
+        groups = kernel.groups(state)
+        # A restart must not repeat a counted step.
+        threads = min(torch.get_num_threads(), groups) if limit == NO_LIMIT else 1
         claim = max(1, groups // (64 * threads))  # neighbours share cache lines, so a thread takes several
-        scratch = np.zeros((threads, -(-state.envs // self._width) * kernel.scratch + 128), np.uint8)
+        scratch = self._scratch_for(threads, kernel.scratch(state))
         control, first = np.zeros(CONTROL_SIZE, np.int64), 0
         with ThreadPoolExecutor(threads) as pool:
             while first < groups:
                 arrays = np.array(self.arrays(batch), np.uint64)
                 control[NEXT_GROUP], control[STOP] = first, 0
-                shared, sizes = (arrays.ctypes.data, control.ctypes.data), (state.learners, state.envs, claim, limit)
+                shared = arrays.ctypes.data, control.ctypes.data
+                sizes = groups, state.learners, state.envs, claim, limit
                 try:
-                    calls = [pool.submit(kernel.run, *shared, own.ctypes.data, *sizes) for own in scratch]
+                    calls = [pool.submit(kernel.run, *shared, own, *sizes) for own in scratch]
                     wait(calls, self.chunk_time if limit == NO_LIMIT else None)
                 finally:
                     control[STOP] = 1  # time to report, or Ctrl-C
                 first = min((group for call in calls if (group := call.result()) >= 0), default=groups)
                 self.raise_fault(control[FAULT])
                 report()
+
+
+class CpuEngine(_OnThreads, LaneEngine):
+    def __init__(self, miniature: Miniature, learners: int, envs: int, widest: float = math.inf) -> None:
+        self._learners, self._envs = learners, envs
+        super().__init__(miniature, widest)
+
+    def load_kernel(self) -> None:
+        target = block_width(self.program, self._learners, self._envs, torch.get_num_threads()), self._envs > 1
+        self._kernel = self.kernel(
+            self.key(*target), lambda: LaneKernel(self.program, self.running, *target), self._one_step
+        )
+
+
+class ArrayEngine(_OnThreads):
+    """The array form, which takes one learner at a time and has its vectors along that learner's arrays."""
+
+    def __init__(self, miniature: Miniature, envs: int) -> None:
+        dialect = Dialect(operators.lowering_for, DECOMPOSITIONS, in_lanes=False)
+        super().__init__(miniature, dialect, recorded=(1, envs), checked=(2, envs))
+
+    def lower(self, example: Steppable, tape: Tape) -> tuple[Plan, list[int]]:
+        plan = plan_of(tape, example.state)
+        return plan, plan.tables
+
+    def load_kernel(self) -> None:
+        """Plans that differ only in the lengths of open-ended arrays have one source, and so one kernel."""
+        source = _sources.get((self.program, self.running), lambda: ArrayKernel.source(self.program, self.running))
+        self._kernel = self.kernel(source, lambda: ArrayKernel(source, self.program), self._one_step)
+
+    def tolerance(self, expected: Tensor) -> float:
+        """Long sums in another order leave errors in proportion to the largest of an array's numbers."""
+        return 1e-5 + 1e-3 * float(expected.double().nan_to_num(0, 0, 0).abs().max())

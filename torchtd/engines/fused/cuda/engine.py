@@ -12,7 +12,7 @@ from torchtd.engines import cuda_graphs
 from torchtd.engines.base import Miniature, Steppable, now_and_then
 from torchtd.engines.fused.cuda import emit
 from torchtd.engines.fused.cuda.driver import CudaKernel
-from torchtd.engines.fused.engine import FusedEngine
+from torchtd.engines.fused.engine import LaneEngine
 from torchtd.errors import CannotFuse
 from torchtd.ops import unordered_sums
 from torchtd.ops.state import State
@@ -25,7 +25,7 @@ FIRST_CHUNK, LONGEST_CHUNK, GROWTH = 32, 2**20, 8  # steps between waits for the
 Arrays = list[tuple[int, int]]
 
 
-class CudaEngine(FusedEngine):
+class CudaEngine(LaneEngine):
     def __init__(self, miniature: Miniature, envs: int) -> None:
         self._envs = envs
         super().__init__(miniature)
@@ -44,7 +44,7 @@ class CudaEngine(FusedEngine):
             self.raise_fault(self._launcher(kernel, batch.state, steps=1).advance(self.arrays(batch), self.chunk_time))
 
         try:
-            self._kernel = self.kernel((self.device, by_lane, shared), build, one_step)
+            self._kernel = self.kernel(self.key(self.device, by_lane, shared), build, one_step)
         except (ImportError, OSError, RuntimeError) as error:
             raise CannotFuse(f"its CUDA kernel could not be built or run: {error}") from error
 

@@ -58,6 +58,7 @@ class Function(StrEnum):
     ACOS = auto()
     ATAN = auto()
     ATAN2 = auto()
+    ERF = auto()
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import os
 import threading
 from collections.abc import Callable
 from typing import Any
@@ -15,9 +16,11 @@ _COMPILING = threading.Lock()
 
 @functools.cache
 def host() -> tuple[str, str]:
-    """The name and the features of this processor."""
+    """The name and the features of this processor, or of the lesser one that TORCHTD_CPU names, such as haswell."""
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
+    if name := os.environ.get("TORCHTD_CPU"):
+        return name, ""
     return llvm.get_host_cpu_name(), llvm.get_host_cpu_features().flatten()
 
 
@@ -26,13 +29,14 @@ def widest() -> int:
     return 16 if "+avx512f" in host()[1] else 8
 
 
-def _optimised(text: str, machine: llvm.TargetMachine) -> llvm.ModuleRef:
+def _optimised(text: str, machine: llvm.TargetMachine, vectorise: bool = True) -> llvm.ModuleRef:
     show(Stage.LLVM, lambda: text)
     module = llvm.parse_assembly(text)
     module.triple, module.data_layout = machine.triple, str(machine.target_data)
     module.verify()
     options = llvm.create_pipeline_tuning_options(speed_level=2)
     options.slp_vectorization = options.loop_unrolling = False  # the code is in vectors of lanes already
+    options.loop_vectorization = vectorise
     passes = llvm.create_pass_builder(machine, options)
     passes.getModulePassManager().run(module, passes)
     show(Stage.OPTIMISED, lambda: str(module))
@@ -41,11 +45,11 @@ def _optimised(text: str, machine: llvm.TargetMachine) -> llvm.ModuleRef:
 
 
 class MachineCode:
-    def __init__(self, text: str) -> None:
+    def __init__(self, text: str, vectorise: bool = True) -> None:
         cpu, features = host()
         with _COMPILING:
             machine = llvm.Target.from_default_triple().create_target_machine(cpu, features, opt=2, jit=True)
-            self._code = llvm.create_mcjit_compiler(_optimised(text, machine), machine)
+            self._code = llvm.create_mcjit_compiler(_optimised(text, machine, vectorise), machine)
             self._code.finalize_object()
 
     def function(self, name: str, result: Any, *parameters: Any) -> Callable[..., Any]:

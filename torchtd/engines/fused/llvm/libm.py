@@ -9,6 +9,9 @@ import math
 from collections.abc import Callable
 from fractions import Fraction
 
+import numpy as np
+from numpy.polynomial import chebyshev
+
 from torchtd.engines.fused.ir.kinds import Function
 from torchtd.engines.fused.llvm.builder import Builder
 from torchtd.engines.fused.llvm.number import Cell, Number
@@ -23,6 +26,7 @@ from torchtd.engines.fused.llvm.types import (
     integer,
     vector,
 )
+from torchtd.ops.portable_math import polynomial
 
 WINDOW = 192  # bits of 2 / pi that decide a large angle's remainder
 PI_BITS = 1400  # more than the largest float64 has before its point, with room to spare
@@ -96,6 +100,27 @@ def expm1(x: Number) -> Number:
 def tanh(x: Number) -> Number:
     grown = expm1(abs(_clamped(x, 20)) * 2)
     return (grown / (grown + 2)).apply("copysign", x)
+
+
+@functools.cache
+def _scaled_tail(degree: int) -> list[float]:
+    """erfc(x) * exp(x * x) from 0.9 to 6, as a polynomial in (8 / (x + 2) - 1.9) / 0.9."""
+
+    def exact(t: float) -> float:
+        x = 8 / (0.9 * t + 1.9) - 2
+        return math.erfc(x) * math.exp(x * x)
+
+    return chebyshev.cheb2poly(chebyshev.chebinterpolate(np.vectorize(exact), degree)).tolist()
+
+
+def erf(x: Number) -> Number:
+    size = abs(_clamped(x, 6))
+    square = size * size
+    near = size + size * square.series(
+        lambda n: (-1) ** n * 2 / math.sqrt(math.pi) / math.factorial(n) / (2 * n + 1) - (0 if n else 1), 1
+    )
+    tail = polynomial((x.like(8) / (size + 2) - 1.9) * (1 / 0.9), _scaled_tail(7 if x.value.element == F32 else 17))
+    return near.but(size > 1, -(exp(-square) * tail) + 1).apply("copysign", x)
 
 
 def _split_log(x: Number) -> tuple[Number, Number]:
@@ -243,6 +268,7 @@ FUNCTIONS: dict[Function, Callable[..., Number]] = {
     Function.EXP2: exp2,
     Function.EXPM1: expm1,
     Function.TANH: tanh,
+    Function.ERF: erf,
     Function.LOG: log,
     Function.LOG2: log2,
     Function.SIN: sin,

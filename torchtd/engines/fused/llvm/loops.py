@@ -30,8 +30,36 @@ LEARNERS, ENVS, LIMIT = (Typed(I64, f"%{name}") for name in ("learners", "envs",
 SCRATCH = Typed(PTR, "%scratch")
 
 
-class Loops:
-    """A target supplies the function's parameters and the methods that are left open here."""
+class Target:
+    """What a kernel of either form needs from the device that it is for."""
+
+    code: Builder
+
+    def array(self, array: int) -> tuple[Typed, Typed]:
+        """Its address, and the elements in a row."""
+        raise NotImplementedError
+
+    def stopped(self, group: Typed) -> Typed:
+        """Whether to return before this group's next step."""
+        raise NotImplementedError
+
+    def stop_if(self, condition: Typed) -> None:
+        raise NotImplementedError
+
+    def fault(self, condition: Typed, message: int) -> None:
+        raise NotImplementedError
+
+    def group(self, group: Typed) -> None:
+        """Take a group through at most LIMIT steps. The form supplies this."""
+        raise NotImplementedError
+
+    def go_on(self, running: Typed, group: Typed, end: str) -> None:
+        self.code.leave_unless(running, end)
+        self.code.leave_unless(self.code.binary("xor", self.stopped(group), 1), end)
+
+
+class Loops(Target):
+    """A target supplies the function's parameters and the methods that are left open."""
 
     def __init__(self, code: Builder, program: Program, running: int, width: int, shared: bool) -> None:
         self.program, self.ops, self.running, self.width, self.shared = program, program.ops, running, width, shared
@@ -45,22 +73,8 @@ class Loops:
         waiting = sorted({number for phase in self.phases for number in self._inputs(phase)})
         self.spills = {number: self.set_aside(self.ops[number].dtype.itemsize) for number in waiting}
 
-    def array(self, array: int) -> tuple[Typed, Typed]:
-        """Its address, and the elements in a row."""
-        raise NotImplementedError
-
     def scratch_at(self, place: int, size: int, block: Block) -> Typed:
         """The address of what `set_aside` gave, for the block's lanes."""
-        raise NotImplementedError
-
-    def stopped(self, group: Typed) -> Typed:
-        """Whether to return before this group's next step."""
-        raise NotImplementedError
-
-    def stop_if(self, condition: Typed) -> None:
-        raise NotImplementedError
-
-    def fault(self, condition: Typed, message: int) -> None:
         raise NotImplementedError
 
     def set_aside(self, size: int) -> int:
@@ -70,7 +84,6 @@ class Loops:
         return place
 
     def group(self, group: Typed) -> None:
-        """Take a group through at most LIMIT steps."""
         if self.shared:
             self._one_learner(group)
         else:
@@ -105,18 +118,14 @@ class Loops:
         block = self._block(ZERO, code.binary("mul", group, self.width), LEARNERS, group)
         block.hold(elements)
         with code.count(ZERO, LIMIT) as (_, end):
-            self._go_on(code.any(block.get(self.running, 0)), group, end)
+            self.go_on(code.any(block.get(self.running, 0)), group, end)
             self.phase(phase, block, {})
         block.release(changed)
 
     def _one_learner(self, learner: Typed) -> None:
         with self.code.count(ZERO, LIMIT) as (_, end):
-            self._go_on(self.is_running(self.code.binary("mul", learner, ENVS)), learner, end)
+            self.go_on(self.is_running(self.code.binary("mul", learner, ENVS)), learner, end)
             self._all_lanes(self.phases, learner, {})
-
-    def _go_on(self, running: Typed, group: Typed, end: str) -> None:
-        self.code.leave_unless(running, end)
-        self.code.leave_unless(self.code.binary("xor", self.stopped(group), 1), end)
 
     def _all_lanes(self, sequence: Iterable[Sequence[int]], learner: Typed, rounds: dict[int, SharedRound]) -> None:
         """Take every lane through each phase in turn. The phases inside a `repeat` run once for each round."""

@@ -11,30 +11,17 @@ from torch import Tensor
 
 from torchtd.engines.fused.ir.program import Value
 from torchtd.engines.fused.lower import indexing, scalar_ops
+from torchtd.engines.fused.lower.arguments import Arguments, known
 from torchtd.engines.fused.lower.shadow import Shadows, map_values
 from torchtd.engines.fused.record.tape import tensors_in
 from torchtd.errors import CannotFuse
 
 
 @dataclasses.dataclass
-class Call:
-    """An `events.Operator`, and the shadows of its tensors."""
+class Call(Arguments):
+    """An operator, and the shadows of its tensors."""
 
     shadows: Shadows
-    func: Any
-    name: str
-    args: Sequence[Any]
-    kwargs: dict[str, Any]
-    in_place: bool
-    result: Any
-
-    @property
-    def options(self) -> dict[str, Any]:
-        return {name: option for name, option in self.kwargs.items() if name != "out"}
-
-    def named(self, name: str, default: Any = None) -> Any:
-        names = [argument.name for argument in self.func._schema.arguments]
-        return (dict(zip(names, self.args, strict=False)) | self.kwargs).get(name, default)
 
     def values(self, operand: Tensor | float, dtype: torch.dtype | None = None) -> np.ndarray:
         if not isinstance(operand, Tensor):
@@ -55,43 +42,24 @@ class Call:
 Lowering = Callable[[Call], Sequence[np.ndarray]]
 
 
-def _working_dtype(call: Call) -> torch.dtype:
-    """The dtype that an elementwise operator computes in, whatever it returns or writes to."""
-    dtype = call.result.dtype
-    if "out" in call.kwargs:
-        ones = [torch.ones_like(arg) if isinstance(arg, Tensor) else arg for arg in call.args]
-        dtype = call.func.overloadpacket(*ones, **call.options).dtype
-    if call.name in scalar_ops.MASKS or not (call.in_place or dtype == torch.bool):
-        return dtype
-    first, *others = (operand for operand in call.args if operand is not None)
-    if not others:
-        return first.dtype
-    return functools.reduce(torch.promote_types, [torch.result_type(first, other) for other in others])
-
-
-def _elementwise(call: Call, function: Callable[..., Value] | None = None) -> Sequence[np.ndarray]:
-    mask, dtype = scalar_ops.MASKS.get(call.name), _working_dtype(call)
+def _elementwise(call: Call) -> Sequence[np.ndarray]:
     options = {
-        name: option if option is None or isinstance(option, str) else call.values(option, dtype).item()
+        name: option if option is None or isinstance(option, str) else call.values(option, call.working_dtype).item()
         for name, option in call.options.items()
     }
     operands = [
-        None if operand is None else call.values(operand, torch.bool if place == mask else dtype)
+        None if operand is None else call.values(operand, call.operand_dtype(place))
         for place, operand in enumerate(call.args)
     ]
-    return [map_values(functools.partial(function or scalar_ops.ELEMENTWISE[call.name], **options), *operands)]
-
-
-def _power(call: Call) -> Sequence[np.ndarray]:
-    return _elementwise(call, scalar_ops.power if isinstance(call.args[1], Tensor) else scalar_ops.power_of_number)
+    return [map_values(functools.partial(call.scalar_function, **options), *operands)]
 
 
 def _axes_and_values(call: Call) -> tuple[list[int], np.ndarray]:
     values = call.values(call.args[0], call.result.dtype if call.name in scalar_ops.IN_RESULT_DTYPE else None)
     if not values.size:
         raise CannotFuse("the tensor is empty")
-    dim, values = call.named("dim"), np.atleast_1d(values)
-    return [dim] if isinstance(dim, int) else list(dim or range(values.ndim)), values
+    values = np.atleast_1d(values)
+    return call.axes(values.ndim), values
 
 
 def _reduce(call: Call) -> Sequence[np.ndarray]:
@@ -105,12 +73,6 @@ def _scan(call: Call) -> Sequence[np.ndarray]:
     return [
         np.moveaxis(scalar_ops.along(scalar_ops.SCANS[call.name], values, axes), -1, axes[0]).reshape(call.result.shape)
     ]
-
-
-def _norm(call: Call) -> Sequence[np.ndarray]:
-    if call.named("ord", 2) != 2:
-        raise CannotFuse("only the Euclidean norm is known")
-    return _reduce(call)
 
 
 def _product(call: Call) -> Sequence[np.ndarray]:
@@ -137,32 +99,20 @@ def _rearrange(call: Call) -> Sequence[np.ndarray]:
 
 
 def _indices(call: Call) -> list[np.ndarray]:
-    indices = call.args[1]
-    if any(index is not None and index.dtype in (torch.bool, torch.uint8) for index in indices):
-        raise CannotFuse("indexing by a mask is not known: use torch.where")
-    return indexing.advanced(call.args[0].shape, [None if index is None else call.values(index) for index in indices])
-
-
-def _fits_any(value: Tensor, tensor: Tensor, mask: Tensor) -> bool:
-    """Whether `tensor[mask] = value` means the same however many elements the mask picks."""
-    return value.numel() == 1 or value.dim() <= tensor.dim() - mask.dim()
+    indices = [None if index is None else call.values(index) for index in call.indices()]
+    return indexing.advanced(call.args[0].shape, indices)
 
 
 def _index_put(call: Call) -> Sequence[np.ndarray]:
-    tensor, (mask, *others), value = call.args[:3]
-    accumulate = call.named("accumulate", False)
-    by_mask = mask is not None and mask.dtype == torch.bool and not others
-    if by_mask and not accumulate and _fits_any(value, tensor, mask):
+    tensor, _, value = call.args[:3]
+    if (mask := call.mask()) is not None:
         masks = call.values(mask).reshape(*mask.shape, *[1] * (tensor.dim() - mask.dim()))
         return [map_values(Value.select, masks, call.values(value, tensor.dtype), call.values(tensor))]
-    return call.write_at(_indices(call), call.values(value), wrap=True, accumulate=accumulate)
+    return call.write_at(_indices(call), call.values(value), wrap=True, accumulate=call.named("accumulate", False))
 
 
 def _scatter(call: Call) -> Sequence[np.ndarray]:
-    if call.named("reduce") is not None:
-        raise CannotFuse("`reduce` is not known")
-    _, axis, index, source = call.args
-    values = call.values(source[*map(slice, index.shape)] if isinstance(source, Tensor) and source.dim() else source)
+    values, (_, axis, index, _) = call.values(call.scattered()), call.args
     return call.write_at(indexing.along_axis(axis, call.values(index)), values, False, call.name == "scatter_add")
 
 
@@ -191,8 +141,6 @@ LOWERINGS: dict[str, Lowering] = {
     **dict.fromkeys(("clone", "_to_copy"), lambda call: [call.values(call.args[0])]),
     **dict.fromkeys(("copy", "fill"), lambda call: [call.values(call.args[1])]),
     "zero": lambda call: [call.values(0)],
-    "pow": _power,
-    "linalg_vector_norm": _norm,
     "index": lambda call: [call.shadows.read_at(call.args[0], _indices(call), wrap=True)],
     "index_put": _index_put,
     "index_select": _index_select,
@@ -204,6 +152,4 @@ LOWERINGS: dict[str, Lowering] = {
 
 
 def lowering_for(func: Any, name: str) -> Lowering:
-    if name not in LOWERINGS or func._overloadname == "decimals":
-        raise CannotFuse(f"it has no lowering for {func}")
-    return LOWERINGS[name]
+    return known(LOWERINGS, func, name)

@@ -1,7 +1,7 @@
 """Turns a step into a program, by working out what each event on its tape does to each element."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from torch import Tensor
@@ -22,24 +22,14 @@ from torchtd.ops.state import State
 _programs: Recent[tuple[Program, list[int]]] = Recent()
 
 
-class Lowered(NamedTuple):
-    program: Program
-    constants: list[Tensor]  # the program's arrays after those of the state
-    running: int  # the array that says whether a lane is running
-
-
-def lower_step(batch: Steppable, tape: Tape) -> Lowered:
-    """The program of a recorded step. The work is skipped for a tape that has been seen before."""
-    show(Stage.TAPE, lambda: str(tape))
+def lower_step(batch: Steppable, tape: Tape) -> tuple[Program, list[int]]:
+    """The program, and which of the tape's constants it looks up. The work is skipped for a tape seen before."""
     program, tables = _programs.get(tape.key, lambda: _lower(tape, batch.state))
     show(Stage.PROGRAM, lambda: str(program))
-    running = next(array for array, slot in enumerate(batch.state.slots) if slot.tensor is batch.running)
-    constants = list(tape.constants.values())
-    return Lowered(program, [constants[number] for number in tables], running)
+    return program, tables
 
 
 def _lower(tape: Tape, state: State) -> tuple[Program, list[int]]:
-    """The program, and which of the tape's constants it looks up."""
     shadows = Shadows(Program(), state)
     with np.errstate(all="ignore"):
         _Events(shadows, tape).until_end()
@@ -75,7 +65,7 @@ class _Events:
         return events.End()
 
     def operator(self, *fields: Any) -> None:
-        call = Call(self._shadows, *fields)
+        call = Call(*fields, self._shadows)  # type: ignore[call-arg]
         self._program.operator += 1
         try:
             results = lowering_for(call.func, call.name)(call)

@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torchtd.engines.fused.record.layers import LAYERS
+
 
 def _beside(x: Tensor | float, other: Tensor) -> Tensor:
     """`x` as a tensor, with all the digits of a Python number."""
@@ -46,16 +48,8 @@ def _log1p(x: Tensor) -> Tensor:
     return torch.where((rounded == 1) | (x == torch.inf), x, rounded.log() * (x / (rounded - 1)))
 
 
-def _addmm(bias: Tensor, a: Tensor, b: Tensor, beta: float = 1, alpha: float = 1) -> Tensor:
-    return alpha * (a @ b) if beta == 0 else beta * bias + alpha * (a @ b)  # 0 hides even a NaN
-
-
-def _silu_backward(grad: Tensor, x: Tensor) -> Tensor:
-    gate = x.sigmoid()
-    return grad * gate * (1 + x * (1 - gate))
-
-
 DECOMPOSITIONS: dict[str, Callable[..., Any]] = {
+    **LAYERS,
     "bucketize": _bucketize,
     "searchsorted": _searchsorted,
     "isin": _isin,
@@ -63,14 +57,4 @@ DECOMPOSITIONS: dict[str, Callable[..., Any]] = {
     "log1p": _log1p,
     "count_nonzero": lambda x, dim=None: (x != 0).sum(dim),
     "take": lambda table, index: table.ravel()[index],
-    "embedding": lambda table, index, *_: table.index_select(0, index.ravel()).view(*index.shape, -1),
-    "addmm": _addmm,
-    # A network's activations, and their gradients as autograd names them
-    "leaky_relu": lambda x, slope=0.01: torch.where(x > 0, x, x * slope),
-    "silu": lambda x: x * x.sigmoid(),
-    "threshold_backward": lambda grad, x, threshold: torch.where(x <= threshold, 0, grad),
-    "leaky_relu_backward": lambda grad, x, slope, _: torch.where(x > 0, grad, grad * slope),
-    "tanh_backward": lambda grad, y: grad * (1 - y * y),
-    "sigmoid_backward": lambda grad, y: grad * (1 - y) * y,
-    "silu_backward": _silu_backward,
 }

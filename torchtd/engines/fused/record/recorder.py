@@ -1,8 +1,9 @@
-"""Runs a step once on two lanes, and puts its tensor operators and primitives on a tape."""
+"""Runs a step once, and puts its tensor operators and primitives on a tape."""
 
 import functools
-from collections.abc import Callable, Sequence
-from typing import Any
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -17,18 +18,29 @@ from torchtd.errors import CannotFuse
 from torchtd.ops import primitives
 
 UNINITIALISED = frozenset({"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided"})
+BY_INDEX = frozenset({"scatter", "scatter_add", "index_put", "index_add"})  # they touch little of their result
 IGNORES_VALUES = UNINITIALISED | {"zeros_like", "ones_like", "full_like", "new_zeros", "new_ones", "new_full"}
 
-# Takes an operator and its plain name, and raises CannotFuse if the next stage does not know it
-OperatorCheck = Callable[[Any, str], object]
+
+class Dialect(NamedTuple):
+    """What the next stage wants on a tape."""
+
+    check: Callable[[Any, str], object]  # of an operator and its plain name. It raises CannotFuse at an unknown one
+    decompositions: Mapping[str, Callable[..., Any]] = DECOMPOSITIONS  # one may decline, by returning NotImplemented
+    in_lanes: bool = True  # whether `across` and `shortcut` are events, and not the plain operators that define them
+    widest: float = math.inf  # elements in one result, beyond which recording ends with TooWide
 
 
-def record(batch: Steppable, check: OperatorCheck) -> Tape:
-    """One step of a batch of LANES learners with one environment each."""
+class TooWide(Exception):
+    pass
+
+
+def record(batch: Steppable, dialect: Dialect) -> Tape:
+    """One step of a batch: LANES learners with one environment each, or one learner with all of its own."""
     tape = Tape(batch.state)
-    token = primitives.twin.set(_Twins(tape))
+    token = primitives.twin.set(_Twins(tape, dialect.in_lanes))
     try:
-        with Escapes(tape), _Operators(tape, check):
+        with Escapes(tape), _Operators(tape, dialect):
             batch.step()
     except CannotFuse as error:
         tape.note(events.Refuse(str(error)))
@@ -38,9 +50,9 @@ def record(batch: Steppable, check: OperatorCheck) -> Tape:
 
 
 class _Operators(OperatorMode):
-    def __init__(self, tape: Tape, check: OperatorCheck) -> None:
+    def __init__(self, tape: Tape, dialect: Dialect) -> None:
         super().__init__()
-        self._tape, self._check = tape, check
+        self._tape, self._dialect = tape, dialect
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         tape, kwargs = self._tape, kwargs or {}
@@ -58,13 +70,15 @@ class _Operators(OperatorMode):
         if changes and not tape.may_change(target):
             raise CannotFuse(f"{func} changes a tensor that is not part of the learner's state")
         traced = name not in IGNORES_VALUES and any(map(tape.is_traced, tensors_in([*args, *kwargs.values()])))
-        if traced and name in DECOMPOSITIONS and target is None:
+        if traced and name in self._dialect.decompositions and "out" not in kwargs:
             with self:
-                return DECOMPOSITIONS[name](*args, **kwargs)
+                result = self._dialect.decompositions[name](*args, **kwargs)
+                if result is not NotImplemented:
+                    return args[0].copy_(result) if in_place else result
         if traced:
-            self._check(func, name)  # before an unknown operator can fail on the example's numbers
+            self._dialect.check(func, name)  # before an unknown operator can fail on the example's numbers
         if traced and changes and not tape.is_traced(target):
-            before = whole_storage(target).clone()
+            before = tape.own(whole_storage(target).clone(), traced=False)
             tape.note(events.Adopt(tape.own(target, traced=True), before))
         result = func(*args, **kwargs)
         if name in UNINITIALISED:
@@ -73,6 +87,8 @@ class _Operators(OperatorMode):
         traced = traced and outputs[0].numel() > 0
         for output in outputs:
             tape.own(output, traced)
+        if traced and name not in BY_INDEX and outputs[0].numel() > self._dialect.widest:
+            raise TooWide
         if traced:
             tape.note(events.Operator(func, name, args, kwargs, in_place, result))
         return result
@@ -98,8 +114,8 @@ class _Twins:
 
     idles = False
 
-    def __init__(self, tape: Tape) -> None:
-        self._tape = tape
+    def __init__(self, tape: Tape, in_lanes: bool) -> None:
+        self._tape, self._in_lanes = tape, in_lanes
 
     def accumulate(self, target: Tensor, index: Tensor, amount: Tensor, shared: bool) -> None:
         target.scatter_add_(1, index, amount)  # a kernel has its own ways to keep the order
@@ -117,6 +133,9 @@ class _Twins:
         self._tape.note(events.End())
 
     def across(self, size: int, block: Callable[[Tensor], None], where: Tensor) -> None:
+        if not self._in_lanes:
+            self.when(where, lambda lanes: block(primitives.every_place(size, lanes)))
+            return
         place = self._blank(where[:, None], torch.int64)
         self._tape.note(events.Across(size, where, place))
         block(place)
@@ -136,6 +155,8 @@ class _Twins:
         return result
 
     def shortcut(self, general: Tensor, quick: primitives.Shortcut) -> Tensor:
+        if not self._in_lanes:
+            return general
         either = self._blank(general)
         self._tape.note(events.Shortcut(*quick(), general, either))
         return either

@@ -1,9 +1,10 @@
 """What a step did, as a list of events, with a key that tells it from any other step.
 
 Lowering sees the events alone. The key describes every argument of every event, down to the contents of any
-constant that is small enough to be built into a kernel, so two tapes with equal keys lower to the same program.
+constant that is small or that the step made, so two tapes with equal keys lower to the same program.
 """
 
+import hashlib
 from collections.abc import Iterable
 from typing import Any
 
@@ -16,6 +17,7 @@ from torchtd.ops.state import State
 
 LANES = 2  # recorded side by side, which shows whether one reads the other
 UNROLL_LIMIT = 1024  # elements per lane in one operator
+SMALL = LANES * UNROLL_LIMIT
 
 
 def address(tensor: Tensor) -> int:
@@ -40,15 +42,22 @@ class Tape:
         self._slots = len(state.slots)
         self._uses: list[Tensor] = []  # each constant, each time that the step uses it
         self._storages: list[tuple[int, int]] = []  # the number and the length of the storage of each of those
+        self._frozen: set[int] = set()  # the copies of constants that the step itself made
         self._made: dict[int, Tensor] = {}  # held, so that no storage's address is used twice
 
     @property
     def key(self) -> tuple[Any, ...]:
         contents = []
         for tensor in self._uses:
-            small = [part for part in (whole_storage(tensor), tensor) if part.numel() <= LANES * UNROLL_LIMIT]
+            small = [part for part in (whole_storage(tensor), tensor) if part.numel() <= SMALL]
             contents.append(np.array(small[0].tolist()).tobytes() if small else None)
-        return *self._form, *self._storages, *contents
+        made = [flat for place, flat in self.constants.items() if place in self._frozen and len(flat) > SMALL]
+        digests = [hashlib.sha1(flat.cpu().view(torch.uint8).numpy()).digest() for flat in made]
+        return *self._form, *self._storages, *contents, *digests
+
+    def describes(self, constant: Tensor) -> bool:
+        """Whether the key has this constant's contents, so that lowering may rely on them."""
+        return constant.numel() <= SMALL or address(constant) in self._frozen
 
     def repeats(self, other: "Tape") -> bool:
         """Whether the two steps do the same, though one may have made a constant that the other found in a cache."""
@@ -122,6 +131,7 @@ class Tape:
         flat = whole_storage(tensor)
         if address(tensor) in self._made:
             flat = flat.clone()
+            self._frozen.add(address(flat))
             tensor = flat.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
         self.constants.setdefault(address(flat), flat)
         self._uses.append(tensor)

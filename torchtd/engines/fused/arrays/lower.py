@@ -1,0 +1,127 @@
+"""Turns the tape of one learner's step into a graph."""
+
+import contextlib
+import math
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from torchtd.engines.fused.arrays.graph import Buffer, Close, Open, Pause, View
+from torchtd.engines.fused.arrays.operators import Call, Checked, lowering_for
+from torchtd.engines.fused.arrays.storages import Storages
+from torchtd.engines.fused.ir.kinds import ListArrays
+from torchtd.engines.fused.ir.program import BOOL, INT32, Value
+from torchtd.engines.fused.record import events
+from torchtd.engines.fused.record.tape import Tape, tensors_in
+from torchtd.errors import CannotFuse
+from torchtd.ops.primitives import Hash
+
+
+class Hashed(NamedTuple):
+    function: Hash
+    constants: tuple[int, ...]
+
+    def __call__(self, number: Value) -> Value:
+        return self.function(number, *self.constants)
+
+    def __str__(self) -> str:
+        return "hash"
+
+
+class Events:
+    """A method for each kind of event, which takes its fields. An opener takes in the events up to its `End`."""
+
+    def __init__(self, storages: Storages, tape: Tape) -> None:
+        self._storages, self._graph, self._events = storages, storages.graph, iter(tape.events)
+        self._rounds: float = 1  # how often one step can come to the present event
+        self.room: Counter[ListArrays] = Counter()  # the most that one step can add to each list
+
+    def until_end(self) -> None:
+        methods: dict[type[events.Event], Callable[..., None]] = {
+            events.Operator: self.operator,
+            events.Adopt: self._storages.adopt,
+            events.Refuse: self.refuse,
+            events.When: self.when,
+            events.Repeat: self.repeat,
+            events.MakeRoom: self.make_room,
+            events.InRange: self.in_range,
+            events.Hashed: self.hashed,
+        }
+        for event in self._events:
+            if isinstance(event, events.End):
+                return
+            if type(event) not in methods:
+                raise CannotFuse("the step keeps lists of entries, as a trace of a large table does")
+            methods[type(event)](*event)
+
+    def operator(self, *fields: Any) -> None:
+        call = Call(*fields, self._storages)  # type: ignore[call-arg]
+        try:
+            results = lowering_for(call.func, call.name)(call)
+            for output, view in zip(tensors_in([call.result]), results, strict=False):
+                self._storages.write(output, view)
+        except CannotFuse as error:
+            raise CannotFuse(f"in {call.func}, {error}") from None
+
+    def refuse(self, cause: str) -> None:
+        raise CannotFuse(cause)
+
+    def when(self, mask: Tensor) -> None:
+        storages, facts = self._storages, self._storages.facts
+        masks = storages.read(mask)
+        if masks.node.size == 1 and masks.dtype == BOOL:
+            storages.facts = facts | {masks.node: self._graph.fill(True, BOOL)}
+        with self._inside(Open(None), self._largest(masks)):
+            self.until_end()
+        storages.facts = facts
+
+    def repeat(self, count: Tensor, rare: bool, most: int | None, number: Tensor, going: Tensor) -> None:
+        storages, graph, counter, outer = self._storages, self._graph, Buffer(1, INT32), self._rounds
+        counts = storages.cast(storages.read(count), INT32)
+        self._rounds = math.inf if most is None else outer * most
+        with self._inside(Open(counter), self._largest(counts)):
+            storages.forget()
+            present = storages.fetch(counter)
+            present.node.ceiling = min(counts.node.ceiling, 2**31)
+            storages.write(number, present.picked([]))
+            alike = not any(counts.place.strides)
+            storages.write(going, graph.fill(True, BOOL) if alike else graph.map(Value.__lt__, present, counts))
+            self.until_end()
+        self._rounds = outer
+
+    def make_room(self, tensors: Sequence[Tensor]) -> None:
+        """Pause as soon as the next step may not fit. Until the step's end, `room` counts only the calls so far."""
+        found = [self._storages.open_ended(tensor) for tensor in tensors]
+        length, keys, *columns = (pair[0].array or 0 for pair in found if pair)
+        if self._rounds == math.inf:
+            raise CannotFuse("an episode's history grows inside a loop that has no bound")
+        lists = ListArrays(length, keys, tuple(columns))
+        self.room[lists] += int(self._rounds)
+        assert found[1] is not None
+
+        def full(length: Value, width: Value) -> Value:
+            return length + (1 + self.room[lists]) > width
+
+        longest = self._largest(self._storages.read(tensors[0]))
+        self._graph.effect(Pause(), self._graph.map(full, longest, found[1][1]))
+
+    def in_range(self, index: Tensor, size: int, message: str, safe: Tensor) -> None:
+        operands = self._storages.read(index), self._graph.fill(size, INT32)
+        self._storages.write(safe, self._graph.map(Checked(message, wraps=False), *operands))
+
+    def hashed(self, function: Hash, number: Tensor, constants: Sequence[int], result: Tensor) -> None:
+        self._storages.write(result, self._graph.map(Hashed(function, tuple(constants)), self._storages.read(number)))
+
+    def _largest(self, view: View) -> View:
+        varied = view.picked([axis for axis, stride in enumerate(view.place.strides) if stride])
+        return self._graph.reduce("amax", varied, range(len(varied.shape)))
+
+    @contextlib.contextmanager
+    def _inside(self, kind: Open, count: View) -> Iterator[None]:
+        graph, outer = self._graph, self._graph.scope
+        graph.scope = (*outer, graph.effect(kind, count))
+        yield
+        graph.scope = outer
+        graph.effect(Close())

@@ -1,0 +1,244 @@
+"""One loop as LLVM IR: its counters, its vectors and its sums. The axes that are summed over run innermost."""
+
+import functools
+import itertools
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+import torch
+
+from torchtd.engines.fused.arrays import tiles, vectors
+from torchtd.engines.fused.arrays.graph import Buffer
+from torchtd.engines.fused.arrays.loops import Element, Loop, Output, identity
+from torchtd.engines.fused.arrays.places import Place, Shape, dense
+from torchtd.engines.fused.ir import kinds
+from torchtd.engines.fused.ir.kinds import Arithmetic
+from torchtd.engines.fused.ir.program import Op, Program
+from torchtd.engines.fused.llvm import libm
+from torchtd.engines.fused.llvm.builder import Builder
+from torchtd.engines.fused.llvm.instructions import arithmetic, literal
+from torchtd.engines.fused.llvm.types import I1, I32, I64, Typed, constant, numbers, stored_type, vector
+
+
+class Stretch(NamedTuple):
+    """The part of an axis that one pass through the body covers."""
+
+    counter: Typed | None
+    start: int  # added to the counter
+    length: int
+
+
+class Part(NamedTuple):
+    """One vector of a pass."""
+
+    starts: Shape
+    lanes: Shape
+
+    @property
+    def width(self) -> int:
+        return math.prod(self.lanes)
+
+
+class Nest:
+    """`pointer(buffer)` gives its address, and `fault(flag, message)` is called where an index may be out of range."""
+
+    def __init__(
+        self,
+        code: Builder,
+        loop: Loop,
+        accumulators: int,
+        pointer: Callable[[Buffer], Typed],
+        fault: Callable[[Typed, int], None],
+    ) -> None:
+        self._code, self._loop, self._ops, self._pointer, self._fault = code, loop, loop.program.ops, pointer, fault
+        self._tile, self._reduced = tiles.tile_of(loop, accumulators), tiles.reduced_axes(loop)
+        self._varies = tiles.dependencies(loop)
+        self._sums = [output for output in loop.outputs if output.how]
+        self._at = [Stretch(None, 0, extent) for extent in loop.extents]
+        self._values: dict[int, Typed] = {}
+        self._needed = {number for number, op in enumerate(self._ops) if isinstance(op.kind, kinds.Bound)}
+        self._needed |= {number for out in loop.outputs for number in (out.value, out.shift) if number is not None}
+        for number in reversed(range(len(self._ops))):
+            if number in self._needed:
+                self._needed.update(self._ops[number].args)
+
+    def emit(self) -> None:
+        code, kept = self._code, [axis for axis in range(len(self._at)) if axis not in self._reduced]
+        for _ in self._passes(kept):
+            for axis in self._reduced:
+                self._at[axis] = Stretch(None, 0, min(self._tile.lanes[axis], self._loop.extents[axis]))
+            whole = self._parts()
+            firsts = [[self._neutral(output, part.width) for part in whole] for output in self._sums]
+            cells = [[code.cell(first.type, first) for first in each] for each in firsts]
+            for _ in self._passes(self._reduced):
+                for number, part in enumerate(self._parts()):
+                    self._compute(part)
+                    for output, each in zip(self._sums, cells, strict=True):
+                        self._add(output, each[number], whole[number], part)
+                    for output in self._loop.outputs:
+                        if not output.how:
+                            self._store(output, part)
+            for output, each, starts in zip(self._sums, cells, firsts, strict=True):
+                totals = [code.load(first.type, cell) for first, cell in zip(starts, each, strict=True)]
+                self._finish(output, whole, totals)
+
+    def _passes(self, axes: Sequence[int]) -> Iterator[None]:
+        """Yield once within each copy of the body that these axes need: for whole tiles, and for what is left."""
+        if not axes:
+            yield
+            return
+        axis, *inner = axes
+        extent, step = self._loop.extents[axis], self._tile.lanes[axis] * self._tile.copies[axis]
+        whole = extent - extent % step
+        if whole > step:
+            with self._code.count(constant(I64, 0), constant(I64, whole), step) as (counter, _):
+                self._at[axis] = Stretch(counter, 0, step)
+                yield from self._passes(inner)
+        for start in range(whole if whole > step else 0, extent, step):
+            self._at[axis] = Stretch(None, start, min(step, extent - start))
+            yield from self._passes(inner)
+
+    def _parts(self) -> list[Part]:
+        along = [
+            [(start + step, min(lanes, length - step)) for step in range(0, length, lanes)]
+            for (_, start, length), lanes in zip(self._at, self._tile.lanes, strict=True)
+        ]
+        return [Part(*zip(*pairs, strict=True)) for pairs in itertools.product(*along)]
+
+    def _compute(self, part: Part) -> None:
+        for number, op in enumerate(self._ops):
+            if number in self._needed:
+                self._values[number] = self._result(op, part)
+
+    def _result(self, op: Op, part: Part) -> Typed:
+        code, args = self._code, [self._values[arg] for arg in op.args]
+        if isinstance(op.kind, Element):
+            return self._load(op.kind, op, part)
+        width = max((arg.width for arg in args), default=1)
+        args = [vectors.spread(code, arg, width) for arg in args]
+        match op.kind:
+            case kinds.Const(bits):
+                return literal(op.dtype, bits, 1)
+            case kinds.Function():
+                pieces = [range(start, min(start + tiles.LANES, width)) for start in range(0, width, tiles.LANES)]
+                slices = ([vectors.picked(code, arg, piece) for arg in args] for piece in pieces)
+                return vectors.joined(code, [libm.call(code, op.kind, *each) for each in slices])
+            case kinds.Bound(message):
+                wrong = code.binary("icmp uge", *args)
+                self._fault(wrong if width == 1 else code.call(I1, f"llvm.vector.reduce.or.v{width}i1", wrong), message)
+                return code.convert("trunc", args[0], I32)
+            case Arithmetic():
+                kind = Arithmetic.SELECT if op.kind is Arithmetic.RARELY else op.kind
+                return arithmetic(code, kind, op.dtype, self._ops[op.args[0]].dtype, args)
+        raise NotImplementedError(op.kind)
+
+    def _load(self, element: Element, op: Op, part: Part) -> Typed:
+        code, stored = self._code, stored_type(op.dtype)
+        places = tiles.offsets(part.lanes, element.place.strides)
+        if element.buffer is None:
+            first = code.convert("trunc", self._position(element.place, part), I32)
+            return code.binary("add", code.splat(first, part.width), numbers(places)) if any(places) else first
+        start = code.offset(stored, self._pointer(element.buffer), self._position(element.place, part))
+        if not op.args:
+            return code.from_memory(vectors.load(code, stored, start, places), op.dtype)
+        order, loaded = [], []
+        for shift, lanes in self._shifts(op.args[0], part):
+            own = tuple(places[lane] for lane in lanes)
+            loaded.append(
+                vectors.spread(code, vectors.load(code, stored, code.offset(stored, start, shift), own), len(own))
+            )
+            order += lanes
+        value = vectors.picked(code, vectors.joined(code, loaded), sorted(range(len(order)), key=order.__getitem__))
+        return code.from_memory(value, op.dtype)
+
+    def _store(self, output: Output, part: Part) -> None:
+        code, stored = self._code, stored_type(output.buffer.dtype)
+        places = tiles.offsets(part.lanes, output.place.strides)
+        start = code.offset(stored, self._pointer(output.buffer), self._position(output.place, part))
+        value = self._values[output.value]
+        if output.shift is None:
+            self._put(output, value, start, places)
+            return
+        shifts = self._shifts(output.shift, part)
+        if len(shifts) > 1 or len(set(places)) < len(places):  # lanes may meet, so they take turns
+            shift = self._values[output.shift]
+            shifts = [(code.lane(shift, lane), [lane]) for lane in range(part.width)]
+        for shift, lanes in shifts:
+            own = tuple(places[lane] for lane in lanes)
+            self._put(output, vectors.picked(code, value, lanes), code.offset(stored, start, shift), own)
+
+    def _put(self, output: Output, value: Typed, start: Typed, places: Shape) -> None:
+        code, dtype = self._code, output.buffer.dtype
+        if output.resumes:
+            old = code.from_memory(vectors.load(code, stored_type(dtype), start, places), dtype)
+            value = self._combine(output, old, vectors.spread(code, value, old.width))
+        vectors.store(code, code.convert("zext", value, stored_type(dtype)), start, places)
+
+    def _shifts(self, number: int, part: Part) -> list[tuple[Typed, list[int]]]:
+        """Each value that an index has in a vector, and the lanes that have it."""
+        steps = dense(part.lanes).strides
+        firsts = tuple(step if axis in self._varies[number] else 0 for axis, step in enumerate(steps))
+        sharing = defaultdict(list)
+        for lane, first in enumerate(tiles.offsets(part.lanes, firsts)):
+            sharing[first].append(lane)
+        return [(self._code.lane(self._values[number], first), lanes) for first, lanes in sharing.items()]
+
+    def _position(self, place: Place, part: Part) -> Typed:
+        code = self._code
+        position = constant(I64, place.offset + sum(map(int.__mul__, place.strides, part.starts)))
+        for (counter, _, _), stride in zip(self._at, place.strides, strict=True):
+            if counter and stride:
+                position = code.binary("add nsw", code.binary("mul nsw", counter, stride), position)
+        return position
+
+    def _add(self, output: Output, cell: Typed, whole: Part, part: Part) -> None:
+        """Add a vector to its sums. At the end of a summed axis it may have fewer lanes than they have."""
+        code, op = self._code, self._ops[output.value]
+        totals = code.load(vector(self._values[output.value].element, whole.width), cell)
+        lanes = tiles.offsets(part.lanes, dense(whole.lanes).strides)
+        old = vectors.picked(code, totals, lanes)
+        if output.how == "sum" and op.kind is Arithmetic.MUL and op.dtype.is_floating_point:
+            factors = (vectors.spread(code, self._values[arg], part.width) for arg in op.args)
+            new = code.intrinsic("fmuladd", *factors, old)
+        else:
+            new = self._combine(output, old, vectors.spread(code, self._values[output.value], part.width))
+        if part.width < whole.width:
+            changed = {lane: whole.width + number for number, lane in enumerate(lanes)}
+            picks = [changed.get(lane, lane) for lane in range(whole.width)]
+            new = vectors.picked(code, vectors.joined(code, [totals, new]), picks)
+        code.store(new, cell)
+
+    def _finish(self, output: Output, parts: list[Part], totals: list[Typed]) -> None:
+        code, stored, strides = self._code, stored_type(output.buffer.dtype), output.place.strides
+        folds = any(parts[0].lanes[axis] > 1 for axis in self._reduced)
+        for chosen in [range(len(parts))] if folds else [[number] for number in range(len(parts))]:
+            first, groups = parts[chosen[0]], defaultdict(list)
+            apart = (sum(map(int.__mul__, strides, map(int.__sub__, parts[n].starts, first.starts))) for n in chosen)
+            places = [
+                at + own for n, at in zip(chosen, apart, strict=True) for own in tiles.offsets(parts[n].lanes, strides)
+            ]
+            for lane, place in enumerate(places):
+                groups[place].append(lane)
+            value, combine = vectors.joined(code, [totals[n] for n in chosen]), functools.partial(self._combine, output)
+            value = vectors.folded(code, value, list(groups.values()), self._neutral(output, 1), combine)
+            start = code.offset(stored, self._pointer(output.buffer), self._position(output.place, first))
+            self._put(output, value, start, tuple(groups))
+
+    def _combine(self, output: Output, a: Typed, b: Typed) -> Typed:
+        how, dtype = output.how or "sum", output.buffer.dtype
+        if dtype == torch.bool:
+            return self._code.binary("or" if how in ("sum", "amax") else "and", a, b)
+        if how in ("sum", "prod"):
+            return arithmetic(self._code, Arithmetic.ADD if how == "sum" else Arithmetic.MUL, dtype, dtype, [a, b])
+        if dtype.is_floating_point:
+            return self._code.intrinsic("maximum" if how == "amax" else "minimum", a, b)
+        return self._code.intrinsic(("s" if dtype.is_signed else "u") + how.removeprefix("a"), a, b)
+
+    @staticmethod
+    def _neutral(output: Output, width: int) -> Typed:
+        program, dtype = Program(), output.buffer.dtype
+        kind = program.ops[program.const(identity(output.how or "sum", dtype), dtype).number].kind
+        assert isinstance(kind, kinds.Const)
+        return literal(dtype, kind.bits, width)

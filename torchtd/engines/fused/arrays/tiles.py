@@ -1,0 +1,148 @@
+"""Chooses the points of a loop that are computed together.
+
+A vector may cover several axes, so that short rows fill it too. Its lanes depend on the loop alone, and so does the
+order of every sum. Only the number of vectors that are computed side by side depends on the processor.
+"""
+
+import functools
+import itertools
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from torchtd.engines.fused.arrays.loops import Element, Loop
+from torchtd.engines.fused.arrays.places import Shape
+from torchtd.engines.fused.ir import kinds
+
+LANES = 16
+REGISTER = 8  # lanes, as the estimates of cost count them
+GAP = 4  # elements this near to each other are loaded together, with those between them
+SMALL_BODY = 6  # operations
+LATENCY = 4  # so many independent sums keep the adders busy
+
+
+class Tile(NamedTuple):
+    lanes: Shape  # how far one vector reaches along each axis
+    copies: Shape  # how many vectors lie side by side along each axis
+
+
+def reduced_axes(loop: Loop) -> list[int]:
+    targets = [output.place for output in loop.outputs if output.how]
+    return [axis for axis in range(len(loop.extents)) if targets and not targets[0].strides[axis]]
+
+
+@functools.lru_cache(maxsize=4096)
+def offsets(lanes: Shape, strides: Shape) -> Shape:
+    """Where each lane of a vector lies, from the first."""
+    steps = ([step * stride for step in range(count)] for count, stride in zip(lanes, strides, strict=True))
+    return tuple(map(sum, itertools.product(*steps)))
+
+
+@functools.lru_cache(maxsize=4096)
+def runs(places: Shape, gap: int) -> list[range]:
+    """The fewest stretches that cover these places, with no longer step within one than `gap`."""
+    found: list[range] = []
+    for place in sorted(set(places)):
+        start = found.pop().start if found and place - found[-1][-1] <= gap else place
+        found.append(range(start, place + 1))
+    return found
+
+
+def dependencies(loop: Loop) -> list[set[int]]:
+    """For each operation, the axes along which it varies."""
+    axes: list[set[int]] = []
+    for op in loop.program.ops:
+        own = {axis for axis, step in enumerate(op.kind.place.strides) if step} if isinstance(op.kind, Element) else ()
+        axes.append(set(own).union(*(axes[arg] for arg in op.args)))
+    return axes
+
+
+def tile_of(loop: Loop, accumulators: int) -> Tile:
+    """`accumulators` is the number of vectors of float32 that the processor can spare for sums."""
+    extents, reduced = loop.extents, reduced_axes(loop)
+    if math.prod(extents) <= LANES:
+        return Tile(extents, (1,) * len(extents))
+    if any(output.shift is not None for output in loop.outputs):  # the order of the writes may matter
+        lanes = (*[1] * (len(extents) - 1), min(extents[-1], LANES))
+    else:
+        lanes = min(_candidates(extents), key=functools.partial(_cost, loop, dependencies(loop)))
+    trips = [-(-extent // count) for extent, count in zip(extents, lanes, strict=True)]
+    kept = [axis for axis, count in enumerate(trips) if axis not in reduced and count > 1]
+    copies = [1] * len(extents)
+    if reduced and not kept:  # there is nothing else to do while a sum waits for its last addition
+        axis = max(reduced, key=lambda axis: (lanes[axis], trips[axis]))
+        lanes = tuple(2 * count if other == axis and trips[axis] > 4 else count for other, count in enumerate(lanes))
+    elif reduced and len(loop.program.ops) <= SMALL_BODY:
+        size = math.prod(lanes) * max(4, *(output.buffer.dtype.itemsize for output in loop.outputs))
+        room = max(1, accumulators * 4 * LANES // (size * len(loop.outputs)))
+        for axis, count in zip(kept[-2:], _side_by_side([trips[axis] for axis in kept[-2:]], room), strict=True):
+            copies[axis] = count
+    return Tile(lanes, tuple(copies))
+
+
+def _candidates(extents: Shape) -> Iterator[Shape]:
+    axes = [axis for axis in reversed(range(len(extents))) if extents[axis] > 1]
+
+    def grown(lanes: dict[int, int]) -> Iterator[dict[int, int]]:
+        width = math.prod(lanes.values())
+        if width > 1:
+            yield lanes
+        if width < LANES:
+            count = REGISTER // math.gcd(width, REGISTER)  # so that the vector is a whole number of registers
+            count = count if count * width >= LANES else 2 * count
+            for axis in axes:
+                if axis not in lanes:
+                    yield from grown(lanes | {axis: min(count, extents[axis])})
+
+    squares = (dict.fromkeys(pair, REGISTER) for pair in itertools.combinations(axes, 2))
+    for lanes in itertools.chain(grown({}), squares):
+        yield tuple(min(lanes.get(axis, 1), extent) for axis, extent in enumerate(extents))
+
+
+def _cost(loop: Loop, axes: list[set[int]], lanes: Shape) -> float:
+    """Roughly the instructions that the whole loop takes with these lanes."""
+    width, reduced = math.prod(lanes), reduced_axes(loop)
+    registers = -(-width // REGISTER)
+
+    def moved(strides: Shape, gap: int, lanes: Shape = lanes) -> float:
+        places = offsets(lanes, strides)
+        stretches = runs(places, gap)
+        shuffles = 0 if places == tuple(range(len(places))) else 2 * registers
+        return sum(-(-len(stretch) // REGISTER) for stretch in stretches) + shuffles
+
+    each, after = 1.0, 0.0  # for each vector, and for each vector of sums
+    for op, varies in zip(loop.program.ops, axes, strict=True):
+        if not any(lanes[axis] > 1 for axis in varies):
+            each += 0.5 if varies else 0
+        elif isinstance(op.kind, Element):
+            looked_up = math.prod(lanes[axis] for arg in op.args for axis in axes[arg])
+            each += moved(op.kind.place.strides, GAP) + 3 * (looked_up - 1)
+        else:
+            each += registers * (20 if isinstance(op.kind, kinds.Function) else 1)
+    folded = math.prod(lanes[axis] for axis in reduced)
+    for output in loop.outputs:
+        if output.how:
+            kept = tuple(1 if axis in reduced else count for axis, count in enumerate(lanes))
+            after += 2 * moved(output.place.strides, 1, kept) + (3 * registers if folded > 1 else 0)
+        else:
+            each += 2 * moved(output.place.strides, 1)
+    trips = [-(-extent // count) for extent, count in zip(loop.extents, lanes, strict=True)]
+    rounds = math.prod(trips[axis] for axis in reduced)
+    return math.prod(trips) * (each + after / rounds) * (1.2 if width > LANES else 1)  # a wide vector may spill
+
+
+def _side_by_side(trips: list[int], room: int) -> tuple[int, ...]:
+    """How many vectors of sums to keep along each of one or two axes. Those along one share loads of the other."""
+
+    def cost(counts: tuple[int, ...]) -> float:
+        splits = [[(count, trip // count), (trip % count, 1)] for trip, count in zip(trips, counts, strict=True)]
+        total = 0.0
+        for parts in itertools.product(*splits):
+            sizes, times = zip(*parts, strict=True)
+            if all(sizes):
+                loads = sizes[0] / 2 + sizes[-1]  # the outer operand is usually one number
+                total += math.prod(times) * (max(math.prod(sizes), LATENCY, loads) + loads / 8)
+        return total
+
+    options = itertools.product(*(range(1, min(trip, room) + 1) for trip in trips))
+    return min((counts for counts in options if math.prod(counts) <= room), key=cost)

@@ -1,0 +1,62 @@
+"""Loads, stores and folds of vectors whose lanes lie at any fixed places."""
+
+from collections.abc import Callable, Sequence
+
+from torchtd.engines.fused.arrays.places import Shape
+from torchtd.engines.fused.arrays.tiles import GAP, runs
+from torchtd.engines.fused.llvm.builder import Builder
+from torchtd.engines.fused.llvm.types import Type, Typed, vector
+
+
+def spread(code: Builder, value: Typed, width: int) -> Typed:
+    """A value that is the same in all lanes is kept as a scalar until it meets a vector."""
+    return value if value.width == width else code.splat(value, width)
+
+
+def picked(code: Builder, value: Typed, lanes: Sequence[int]) -> Typed:
+    if value.width == 1:
+        return code.splat(value, len(lanes))
+    if len(lanes) == 1:
+        return code.lane(value, lanes[0])
+    return value if list(lanes) == list(range(value.width)) else code.shuffle(value, value, lanes)
+
+
+def joined(code: Builder, parts: Sequence[Typed]) -> Typed:
+    """One vector of all their lanes."""
+    if len(parts) == 1 or all(part.width == 1 for part in parts):
+        return code.pack(parts)
+    half = 1 << (len(parts) - 1).bit_length() - 1
+    first, second = joined(code, parts[:half]), joined(code, parts[half:])
+    width = max(first.width, second.width)
+    padded = [picked(code, part, [min(lane, part.width - 1) for lane in range(width)]) for part in (first, second)]
+    return code.shuffle(padded[0], padded[1], [*range(first.width), *range(width, width + second.width)])
+
+
+def load(code: Builder, element: Type, pointer: Typed, places: Shape) -> Typed:
+    stretches = runs(places, GAP)
+    parts = [code.load(vector(element, len(run)), code.offset(element, pointer, run.start)) for run in stretches]
+    lanes = {place: lane for lane, place in enumerate(place for run in stretches for place in run)}
+    return parts[0] if len(lanes) == 1 else picked(code, joined(code, parts), [lanes[place] for place in places])
+
+
+def store(code: Builder, value: Typed, pointer: Typed, places: Shape) -> None:
+    """Where lanes have the same place, the last is stored."""
+    lanes = {place: lane for lane, place in enumerate(places)}
+    for run in runs(places, 1):
+        code.store(picked(code, value, [lanes[place] for place in run]), code.offset(value.element, pointer, run.start))
+
+
+def folded(
+    code: Builder, value: Typed, groups: Sequence[Sequence[int]], neutral: Typed, combine: Callable[..., Typed]
+) -> Typed:
+    """One lane for each group of lanes, which are combined half with half. All the groups share the shuffles."""
+    size = 1 << (max(map(len, groups)) - 1).bit_length()
+    if any(len(group) < size for group in groups):
+        groups = [[*group, *[value.width] * (size - len(group))] for group in groups]
+        value = joined(code, [value, neutral])
+    while size > 1:
+        size //= 2
+        halves = ([lane for group in groups for lane in group[start : start + size]] for start in (0, size))
+        value = combine(*(picked(code, value, lanes) for lanes in halves))
+        groups = [range(start, start + size) for start in range(0, value.width, size)]
+    return picked(code, value, [group[0] for group in groups])
