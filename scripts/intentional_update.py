@@ -8,11 +8,6 @@ from dataclasses import dataclass
 import torchtd as td
 
 
-def average(slot, value, decay):
-    slot.set(decay * slot.get() + (1 - decay) * value)
-    return slot.get()
-
-
 @dataclass(frozen=True)
 class Intentional(td.Optimizer):
     decay: float = 0.999  # of each weight's mean squared gradient
@@ -25,7 +20,7 @@ class Intentional(td.Optimizer):
 
     def step(self, u, square, reach, error, square_bias, reach_bias, error_bias):
         def unbiased(slot, bias, value, decay):
-            return average(slot, value, decay) / average(bias, 1, decay)
+            return slot.average(value, decay) / bias.average(1.0, decay)
 
         g, z = u.gradient, u.trace
         scale = unbiased(square, square_bias, g * g, self.decay).sqrt() + 1e-8

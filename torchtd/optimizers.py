@@ -47,19 +47,38 @@ class Update:
         return self._decay()
 
 
+class Slot(PerLearner):
+    """What an optimiser keeps from step to step. Its methods that return it work in place, and make no copy."""
+
+    def average(self, value: Tensor | float, decay: Tensor | float) -> Tensor:
+        """Make it decay * itself + (1 - decay) * value, and return it for reading."""
+        value = value if isinstance(value, Tensor) else torch.full_like(self._tensor, value)
+        if self._state.active is None:
+            return self._tensor.lerp_(value, 1 - decay)
+        self.set(self._tensor.lerp(value, 1 - decay))
+        return self._tensor
+
+    def add(self, value: Tensor) -> Tensor:
+        """Add `value` to it, and return it for reading."""
+        active = self._state.active
+        return self._tensor.add_(value if active is None else torch.where(active[:, None], value, 0))
+
+
 class Slots:
     """Handed to `Optimizer.memory`. What it makes is saved and stopped along with the weights."""
 
     def __init__(self, state: State, size: int) -> None:
         self._state, self._size = state, size
+        self.vectors: list[Slot] = []
 
-    def vector(self, init: float = 0.0) -> PerLearner:
+    def vector(self, init: float = 0.0) -> Slot:
         """A number for each weight, [learner, weight]."""
-        return PerLearner(self._state, float(init), self._size)
+        self.vectors.append(Slot(self._state, float(init), self._size))
+        return self.vectors[-1]
 
-    def number(self, init: float = 0.0) -> PerLearner:
+    def number(self, init: float = 0.0) -> Slot:
         """One number, [learner, 1]."""
-        return PerLearner(self._state, float(init), 1)
+        return Slot(self._state, float(init), 1)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -108,12 +127,11 @@ class Adam(Optimizer):
     def memory(self, new: Slots) -> dict[str, Any]:
         return {"mean": new.vector(), "square": new.vector(), "bias1": new.number(), "bias2": new.number()}
 
-    def step(self, u: Update, mean: PerLearner, square: PerLearner, bias1: PerLearner, bias2: PerLearner) -> Tensor:
-        first = _average(mean, u.direction, self.beta1)
-        second = _average(square, u.direction * u.direction, self.beta2)
+    def step(self, u: Update, mean: Slot, square: Slot, bias1: Slot, bias2: Slot) -> Tensor:
+        first, second = mean.average(u.direction, self.beta1), square.average(u.direction * u.direction, self.beta2)
         # The moving average of 1 is 1 - beta ** steps.
-        size, root = u.alpha / _average(bias1, 1.0, self.beta1), _average(bias2, 1.0, self.beta2).sqrt()
-        return (size * root) * first / (second.sqrt() + self.eps * root)
+        size, root = u.alpha / bias1.average(1.0, self.beta1), bias2.average(1.0, self.beta2).sqrt()
+        return _normalised(first, second, self.eps * root, size * root)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -130,8 +148,8 @@ class RMSProp(Optimizer):
     def memory(self, new: Slots) -> dict[str, Any]:
         return {"square": new.vector()}
 
-    def step(self, u: Update, square: PerLearner) -> Tensor:
-        return u.alpha * u.direction / (_average(square, u.direction * u.direction, self.decay).sqrt() + self.eps)
+    def step(self, u: Update, square: Slot) -> Tensor:
+        return _normalised(u.direction, square.average(u.direction * u.direction, self.decay), self.eps, u.alpha)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -147,10 +165,8 @@ class Adagrad(Optimizer):
     def memory(self, new: Slots) -> dict[str, Any]:
         return {"squares": new.vector()}
 
-    def step(self, u: Update, squares: PerLearner) -> Tensor:
-        total = squares.get() + u.direction * u.direction
-        squares.set(total)
-        return u.alpha * u.direction / (total.sqrt() + self.eps)
+    def step(self, u: Update, squares: Slot) -> Tensor:
+        return _normalised(u.direction, squares.add(u.direction * u.direction), self.eps, u.alpha)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -171,13 +187,9 @@ def is_plain(optimizer: Optimizer) -> bool:
     return type(optimizer) is SGD and optimizer.clip is None
 
 
-def _average(slot: PerLearner, value: Tensor | float, decay: Tensor) -> Tensor:
-    """Move an exponential average on, and return it."""
-    old = slot.get()
-    new = old + (1 - decay) * (value - old)
-    new = torch.where(new.abs() < torch.finfo(new.dtype).tiny, 0, new)  # subnormal numbers are slow
-    slot.set(new)
-    return new
+def _normalised(direction: Tensor, square: Tensor, eps: Tensor, size: Tensor) -> Tensor:
+    """size * direction / (√square + eps), with few new arrays, since a large network spends its time on those."""
+    return (direction / square.sqrt().add_(eps)).mul_(size)
 
 
 def _exclude(optimizer: Optimizer, **limits: float) -> None:

@@ -119,10 +119,12 @@ def test_a_loaded_run_resumes_and_plays_with_its_last_statistics(tmp_path):
     whole, resumed = run(**OPTIONS), td.resume(tmp_path, steps=OPTIONS["steps"])
     assert torch.equal(resumed.weights, whole.weights)
 
+    module = td.load(tmp_path).module(seed=0)
+
     @dataclasses.dataclass(frozen=True)
     class Exported(td.Policy):
         def choose(self, obs, values, noise):
-            return whole.settings.features.export(whole.weights[0])(obs).argmax(1)
+            return module(obs).argmax(1)
 
     played = td.train(
         POLE, td.Sarsa(), features=NET, policy=Exported(), envs=8, episodes=1, max_episode_steps=13, engine="tensor"

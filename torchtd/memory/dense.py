@@ -8,11 +8,13 @@ import torch
 from torch import Tensor
 
 from torchtd.features.base import DenseFeatures, vectors_of
-from torchtd.memory.descent import Optimized, Term
+from torchtd.memory.descent import Optimized, Term, negligible
 from torchtd.memory.shares import Origins
 from torchtd.memory.traces import Trace
 from torchtd.memory.weights import Layout, Weights, norm, only_rows
 from torchtd.ops import nesting
+from torchtd.ops.primitives import every_place, when
+from torchtd.ops.state import Variable
 
 
 class _Pass(NamedTuple):
@@ -34,7 +36,9 @@ class DenseWeights(Weights):
         super().__init__(layout, origins)
         state = self.state
         self.every = torch.arange(self.size, device=state.device).expand(state.lanes, self.size)
-        self._pending = self.like_gradient() if self.update == "episode" else None
+        self._pending = (
+            Variable(state, self.flat.new_zeros(()).expand(self.every.shape)) if self.update == "episode" else None
+        )
         self._passes: dict[int, _Pass] = {}
         if state.shared:
             self._pool = state.zeros(self.size, dtype=state.dtype, per_learner=True)
@@ -55,8 +59,8 @@ class DenseWeights(Weights):
     ) -> None:
         with self.only(where):
             state, amount = self.state, self.column(by)
-            # The backward pass can sum over a learner's rows, and then never holds a gradient for each.
-            if self._pending is None and (state.sampling or (state.shared and not self.features.linear)):
+            # The backward pass can scale by the amounts and sum over a learner's rows, with no gradient for each.
+            if self._pending is None and (state.sampling or not self.features.linear):
                 self.note(Term(state.active, amount, visit=(obs, action), gradient=self.slope(obs, action)))
             else:
                 gradient = self.gradient(obs, action)
@@ -104,7 +108,7 @@ class DenseWeights(Weights):
         if term.visit is not None:
             mix = only_rows(term.lanes, by * self._taken(term.visit[1])).view(state.learners, state.envs, -1)  # type: ignore[operator]
             pullback = self._forward(term.visit[0]).pullback
-            return pullback(mix / state.envs) if state.sampling else pullback(mix) / state.full_envs
+            return pullback(mix / state.envs if state.envs > 1 else mix)
         assert term.along is not None
         increment = only_rows(term.lanes, term.along if by is None else by * term.along)
         if state.sampling or not state.shared:
@@ -138,47 +142,54 @@ class DenseWeights(Weights):
 
 
 class DenseTrace(Trace):
-    """Keeps z for every weight."""
+    """Keeps z for every weight, and changes it in place."""
 
     def __init__(self, weights: Weights, kind: str) -> None:
-        self._weights, self._kind, self._z = weights, kind, weights.like_gradient()
-        self._every = torch.arange(weights.size, device=weights.state.device).expand(weights.state.lanes, weights.size)
-        info = torch.finfo(weights.state.dtype)
-        self._negligible = info.tiny / info.eps  # smaller numbers lead to subnormal ones, which are slow
+        state = self._state = weights.state
+        self._weights, self._kind, self._z = weights, kind, state.zeros(weights.size, dtype=state.dtype)
 
     def mark(self, obs: Tensor, action: Tensor | None = None, by: Tensor | float = 1.0) -> None:
-        weights, z = self._weights, self._z.get()
-        gradient = weights.gradient(obs, action)
+        gradient = self._weights.gradient(obs, action)
         if self._kind != "accumulating":
-            active = (gradient != 0).view(len(z), weights.count, -1)
+            active = (gradient != 0).view(len(gradient), self._weights.count, -1)
             replaced = active.any(2, keepdim=True).expand_as(active) if self._kind == "clearing" else active
-            z = torch.where(replaced.reshape(z.shape), 0, z)
-        self._z.set(z + weights.column(by) * gradient)
+            replaced = replaced.reshape(gradient.shape)
+            self._z.masked_fill_(replaced if self._state.active is None else replaced & self._state.active[:, None], 0)
+        self.add_vector(gradient, by=by)
         self._note_mark(lambda: gradient)
 
     def update(self, by: Tensor, decay: Tensor | float) -> None:
-        self._weights.move(self._term(by, decay)._replace(along=self._z.get()))
+        self._weights.move(self._term(by, decay)._replace(along=self.get() if self._weights.waiting else self._z))
         self.scale(decay)
 
     def scale(self, factor: Tensor | float) -> None:
-        z = self._z.get() * self._weights.column(factor)
-        self._z.set(torch.where(z.abs() < self._negligible, 0, z))
+        column, active = self._weights.column(factor), self._state.active
+        self._z *= column if active is None else torch.where(active[:, None], column, 1)
+        self._z.masked_fill_(self._z.abs() < negligible(self._z.dtype), 0)
 
     def cut(self, where: Tensor) -> None:
-        self._z.set(0, where)
+        def clear(lanes: Tensor) -> None:
+            self._z.masked_fill_(lanes[:, None], 0)
+
+        if self._weights.features.linear:
+            clear(self._state.masked(where))
+        else:  # a network is large enough for a branch to pay
+            when(self._state.masked(where), clear)
 
     def read(self, obs: Tensor, action: Tensor | None = None) -> Tensor:
-        return (self._z.get() * self._weights.gradient(obs, action)).sum(1)
+        return (self._z * self._weights.gradient(obs, action)).sum(1)
 
     def get(self) -> Tensor:
-        return self._z.get()
+        return self._z.clone()
 
     def add_vector(self, vector: Tensor, *, by: Tensor | float = 1.0) -> None:
-        self._z.set(self._z.get() + self._weights.column(by) * vector)
+        unscaled = not isinstance(by, Tensor) and by == 1
+        self._z += only_rows(self._state.active, vector if unscaled else self._weights.column(by) * vector)
 
     def norm(self, p: float = 2) -> Tensor:
-        return norm(self._z.get(), p)
+        return norm(self._z, p)
 
     def each(self, use: Callable[[Tensor, Tensor, Tensor], None]) -> None:
-        z = self._z.get()
-        use(self._every, z, self._weights.state.masked(torch.ones_like(z[:, 0], dtype=torch.bool))[:, None])
+        z = self.get()
+        live = self._state.masked(torch.ones_like(z[:, 0], dtype=torch.bool))
+        use(every_place(self._weights.size, live), z, live[:, None])

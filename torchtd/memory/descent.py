@@ -8,11 +8,13 @@ import torch
 from torch import Tensor
 
 from torchtd.errors import SettingError
-from torchtd.ops.state import State
+from torchtd.ops.primitives import when
+from torchtd.ops.state import PerLearner, State
 from torchtd.optimizers import Optimizer, Slots, Update
 from torchtd.schedules import VisitDecay
 
 CLIP_EPS = 1e-6  # as in torch.nn.utils.clip_grad_norm_
+FLUSH_EVERY = 64  # steps. A power of two
 
 
 class Term(NamedTuple):
@@ -62,8 +64,9 @@ class Optimized(Descent):
     """
 
     def __init__(self, state: State, size: int, optimizer: Optimizer, step_size: str) -> None:
-        self._state, self._size, self.step_size = state, size, step_size
-        self._slots = optimizer.memory(Slots(state, size))
+        self._state, self.step_size = state, step_size
+        new = Slots(state, size)
+        self._slots, self._vectors, self._steps = optimizer.memory(new), new.vectors, PerLearner(state, 0)
         self.present: tuple[Optimizer, Tensor] | None = None  # within a step: with its schedules' values, and alpha
 
     def step(self, terms: Sequence[Term], total: Callable[[Tensor], Tensor], move: Callable[[Tensor], None]) -> None:
@@ -86,6 +89,19 @@ class Optimized(Descent):
             if not isinstance(change, Tensor) or change.shape != direction.shape:
                 raise SettingError(f"{type(optimizer).__name__}.step must return a tensor of shape [learner, weight]")
             move(change)
+            if self._vectors:
+                self._steps.set(steps := self._steps.get() + 1)
+                when(state.masked(steps & (FLUSH_EVERY - 1) == 0), self._flush)
+
+    def _flush(self, learners: Tensor) -> None:
+        """An average of zeros would otherwise decay into subnormal numbers, which are slow, and stay there."""
+        for slot in self._vectors:
+            slot.set(torch.where(slot.get().abs() < negligible(self._state.dtype), 0, slot.get()), learners)
+
+
+def negligible(dtype: torch.dtype) -> float:
+    """Smaller numbers than this soon lead to subnormal ones."""
+    return torch.finfo(dtype).tiny / torch.finfo(dtype).eps
 
 
 class _Parts:

@@ -15,7 +15,7 @@ from torchtd.memory.descent import ByVisits, Descent, Optimized, Term
 from torchtd.memory.scalers import take_in
 from torchtd.memory.shares import Origins
 from torchtd.ops.primitives import in_range
-from torchtd.ops.state import State, Variable, mean_where
+from torchtd.ops.state import State, mean_where
 from torchtd.optimizers import Optimizer
 from torchtd.schedules import VisitDecay
 
@@ -136,6 +136,11 @@ class Weights:
         if terms:
             self._apply(terms)
 
+    @property
+    def waiting(self) -> bool:
+        """Whether what is added now lands only at the end of a `together`."""
+        return self._terms is not None
+
     def move(self, term: Term) -> None:
         """Add a term that holds its vector."""
         raise NotImplementedError
@@ -150,11 +155,6 @@ class Weights:
     def slope(self, obs: Tensor, action: Tensor | None) -> Callable[[], Tensor]:
         """The gradient, for an optimiser that may ask for it."""
         return functools.partial(self.gradient, obs, action)
-
-    def like_gradient(self) -> Variable:
-        """Zeros, [env, weight]."""
-        state = self.state
-        return Variable(state, torch.zeros((), dtype=state.dtype, device=state.device).expand(state.lanes, self.size))
 
     def observe(self, obs: Tensor) -> None:
         """Count `obs` in the running statistics of a network's inputs."""

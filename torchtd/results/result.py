@@ -15,6 +15,7 @@ from torchtd.config.checks import check_choice, check_count, check_flag, check_k
 from torchtd.config.grid import Grid
 from torchtd.episodes.labels import as_labels
 from torchtd.errors import SettingError
+from torchtd.features import Network
 from torchtd.policies import EpsilonGreedy, Fixed
 from torchtd.results import tables
 from torchtd.results.options import MAX_ENVS, Options
@@ -207,6 +208,16 @@ class Result:
         else:
             values = variant.predict(torch.arange(one.visits.shape[1]), logged_actions(one.visits[0]))
         return EpsilonGreedy(0).fixed(values[0])
+
+    def module(self, **coordinates: Any) -> torch.nn.Module:
+        """The network of the learner at these coordinates, which takes observations and scales them as it did."""
+        variant = self.sel(**self.grid.coordinates(self.grid.find(coordinates))).variants[0]
+        features = variant.grid.pick(variant.settings, 0).features
+        if not isinstance(features, Network):
+            raise SettingError(f"module() needs td.MLP, or a td.Network whose factory is at hand; got {features!r}")
+        if variant.own_acting:
+            raise SettingError("the rule acts on more than one network: call settings.features.export(weights) on each")
+        return features.export(variant.weights[0])
 
     def controller(self, coordinates: dict[str, Any], caller: str) -> "Result":
         """The one learner at these coordinates, checked to have a greedy policy."""
