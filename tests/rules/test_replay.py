@@ -8,7 +8,7 @@ from torch import nn
 
 import torchtd as td
 from tests.support import deep_agents
-from tests.support.tasks import random_mdp, spied
+from tests.support.tasks import assert_same, episodes_of, random_log, random_mdp, spied
 from torchtd.memory.buffer import Buffer
 
 POLE, MDP, NET = td.envs.CartPole(), random_mdp(3, states=5, gamma=0.9), td.MLP((8, 6), norm=True)
@@ -120,3 +120,117 @@ def test_pqn_in_a_table(watched):
     q = Linear(torch.eye(5), 3)
     deep_agents.pqn(q, torch.optim.SGD(q.parameters(), 0.5), steps, batches, gamma=0.9, **settings)
     assert_learnt(found, q)
+
+
+def test_an_environment_that_has_stopped_adds_nothing_to_a_rollout():
+    rule = td.PQN(0.5, lam=0.5, rollout=3, batch=6, epochs=1)
+    options = {"features": td.Table(), "optimizer": td.SGD(), "policy": td.Uniform(), "envs": 2, "seeds": [1]}
+    result, steps = spied(MDP, rule, episodes=4, **options)
+    streams = list(zip(*steps, strict=True))
+    ends = [[time for time, one in enumerate(stream, 1) if one.terminated][3] for stream in streams]
+    assert abs(ends[0] - ends[1]) > 6
+    q = Linear(torch.eye(5), 3)
+    for end in range(3, max(ends) + 1, 3):
+        whole = [stream[end - 3 : end] for stream, last in zip(streams, ends, strict=True) if last >= end]
+        sgd, rows = torch.optim.SGD(q.parameters(), 0.5 * len(whole) / 2), list(range(3 * len(whole)))
+        deep_agents.pqn(q, sgd, list(zip(*whole, strict=True)), [rows], gamma=0.9, lam=0.5, rollout=3, epochs=1)
+    assert_learnt([result.weights.ravel()], q)
+
+
+@pytest.mark.parametrize(
+    ("rule", "swept"),
+    [
+        (td.DQN(batch=4, buffer=16, refresh=1), {"refresh": [5, 1], "every": [1, 3]}),
+        (td.PQN(rollout=6, batch=4), {"epochs": [3, 1], "lam": [0, 1]}),
+    ],
+    ids=["DQN", "PQN"],
+)
+def test_a_learner_has_the_same_bits_alone_in_a_sweep_and_across_a_resume(rule, swept, tmp_path):
+    network = td.MLP((4,), inputs="running")
+    options = {"features": network, "policy": EXPLORING, "envs": 2, "record": [], "engine": FUSED}
+    rule, last = dataclasses.replace(rule, reward_scale="running"), {name: values[-1] for name, values in swept.items()}
+    sweep = dataclasses.replace(rule, **{name: td.Sweep(values) for name, values in swept.items()})
+    td.train(POLE, sweep, seeds=2, steps=23, out=tmp_path, **options)
+    resumed = td.resume(tmp_path, steps=50)
+    alone = td.train(POLE, dataclasses.replace(rule, **last), seeds=[1], steps=50, **options)
+    assert torch.equal(resumed.sel(**last).weights[1], alone.weights[0])
+    assert td.load(tmp_path).settings.rule == sweep
+
+
+def test_sizes_and_the_settings_of_the_inner_rule_can_be_swept():
+    options = {"steps": 12, "engine": "tensor"}
+    rule = td.Replay(td.Sarsa(td.Sweep([0.1, 0.3])), buffer=td.Sweep([8, 1e2]), batch=td.Sweep([2, 8]))
+    alone = td.train(MDP, td.Replay(td.Sarsa(0.3), buffer=8, batch=2), **options)
+    assert_same(td.train(MDP, rule, **options).sel(alpha=0.3, buffer=8, batch=2), alone)
+
+
+def test_a_log_can_be_replayed():
+    steps = random_log(1, 5, 3, (5, 9, 20))
+    rule, in_order = td.QLearning(td.Sweep([0.1, 0.5])), {"buffer": 1, "batch": 1}
+    replayed, plain = (
+        td.fit(episodes_of(steps, 5, 3), one, engine="tensor") for one in (td.Replay(rule, **in_order), rule)
+    )
+    torch.testing.assert_close(replayed.values, plain.values)
+
+
+@pytest.mark.parametrize(
+    ("rule", "options"),
+    [
+        (td.DoubleQ(), {}),
+        (td.DifferentialSarsa(), {}),
+        (td.TDC(target=td.Fixed([0, 1, 2, 0, 1])), {"policy": td.Uniform(), "optimizer": td.Adam()}),
+    ],
+    ids=["DoubleQ", "DifferentialSarsa", "TDC"],
+)
+def test_a_buffer_of_one_step_gives_the_rule_itself(rule, options):
+    options |= {"steps": 30, "engine": "tensor", "dtype": torch.float64}
+    replayed, plain = (td.train(MDP, one, **options) for one in (td.Replay(rule, buffer=1, batch=1), rule))
+    assert replayed.extra.keys() == plain.extra.keys()
+    if isinstance(rule, td.DoubleQ):  # whose coin is another
+        torch.testing.assert_close(replayed.values, (replayed.extra["first"] + replayed.extra["second"]) / 2)
+    else:
+        torch.testing.assert_close((replayed.weights, replayed.extra), (plain.weights, plain.extra))
+
+
+@pytest.mark.parametrize("rule", [td.Replay(Own(), batch=4, refresh=3), td.PQN(rollout=4, batch=2, epochs=1)], ids=type)
+def test_the_contract_of_a_rule_holds(rule):
+    td.testing.check_rule(rule, features=td.Table(), fused=False)
+
+
+@dataclasses.dataclass(frozen=True)
+class ReadsElsewhere(td.TraceRule):
+    control = True
+
+    def bootstrap(self, t, values):
+        return values.read_all(t.next_obs.clone()).amax(1)
+
+
+@pytest.mark.parametrize(
+    ("make", "options", "message"),
+    [
+        (lambda: td.DQN(batch=64, buffer=32), {}, "batch=64 is larger than buffer=32"),
+        (lambda: td.DQN(batch=td.Sweep([8, 64]), buffer=32), {}, "batch=64 is larger than buffer=32"),
+        (lambda: td.DQN(batch=2, buffer=2), {"envs": 3}, "buffer=2 cannot hold one step of envs=3"),
+        (lambda: td.DQN(buffer=2e9), {"features": td.Table()}, "of memory"),
+        (lambda: td.DQN(every=0), {}, "every must be a whole number"),
+        (lambda: td.DQN(refresh=td.LinearDecay(9, 1, steps=5)), {}, "refresh cannot follow a schedule"),
+        (lambda: td.DQN(warmup=1000), {}, "warmup=1,000 is more than steps=200"),
+        (lambda: td.DQN(double="no"), {}, "double must be True or False"),
+        (lambda: td.DQN(tau=2), {}, "tau must be between 0 and 1"),
+        (lambda: td.DQN(), {"update": "episode"}, "needs update='step'"),
+        (lambda: td.PQN(rollout=10, batch=8), {"envs": 3}, "batch=8 must divide the 30 transitions"),
+        (lambda: td.PQN(rollout=256), {}, "rollout=256 is more than steps=200"),
+        (lambda: td.PQN(epochs=1.5), {}, "epochs must be a whole number"),
+        (lambda: td.Replay(td.Sarsa(lam=0.5)), {}, "needs a one-step rule.*keeps 'trace'"),
+        (lambda: td.Replay(td.NStepSarsa()), {}, "needs a one-step rule.*keeps 'past'"),
+        (lambda: td.Replay(td.MonteCarlo()), {}, "needs a one-step rule"),
+        (lambda: td.Replay(td.StreamQ(lam=0)), {}, "give reward_scale to Replay"),
+        (lambda: td.Replay(td.ExpectedSarsa(target=[0, 1])), {}, "target: policy covers 2 observations"),
+        (lambda: td.Replay(0.1), {}, "must be a td.Rule"),
+        (lambda: td.Replay(ReadsElsewhere(), refresh=5), {}, "at t.obs or t.next_obs just as they are given"),
+    ],
+)
+def test_bad_settings(make, options, message, monkeypatch):
+    monkeypatch.setattr("torchtd.ops.state.free_bytes", lambda device: 2**30)
+    with pytest.raises(td.SettingError, match=message):
+        td.train(MDP, make(), steps=200, **options)

@@ -52,4 +52,4 @@ class DQN(Replaying):
 
     def defaults(self, steps: int | None, episodes: int | None) -> Defaults:
         super().defaults(steps, episodes)
-        return Defaults(MLP((64, 64)), Adam(), falling_epsilon(0.05, 0.2, steps, episodes))
+        return Defaults(MLP(hidden=(64, 64)), Adam(), falling_epsilon(0.05, 0.2, steps, episodes))

@@ -46,7 +46,7 @@ class PQN(RewardScaled):
 
     def defaults(self, steps: int | None, episodes: int | None) -> Defaults:
         require_steps("rollout", self.rollout, steps)
-        return Defaults(MLP((64, 64), norm=True), Adam(clip=10.0), falling_epsilon(0.05, 0.5, steps, episodes))
+        return Defaults(MLP(hidden=(64, 64), norm=True), Adam(clip=10.0), falling_epsilon(0.05, 0.5, steps, episodes))
 
     def memory(self, new: Memory) -> dict[str, Any]:
         state = new.values.state

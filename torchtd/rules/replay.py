@@ -115,7 +115,7 @@ class _Replayer:
         noise, number = for_samples(t.noise, self._state, self._size)
         noise = noise.branch(number)
         rows = self.buffer.draw(noise.within("replay"))
-        past = {name: self.buffer.take(rows, name) for name in self._columns}
+        past: dict[str, Any] = {name: self.buffer.take(rows, name) for name in self._columns}
         past |= {name: past[name].long() for name in ("action", "next_action") if name in past}
         discount, policy = torch.where(past["terminated"], 0, gamma), self._batch.spread(t.policy)
         return dataclasses.replace(t, **past, discount=discount, noise=noise, policy=policy)
@@ -185,8 +185,8 @@ class Replay(Replaying):
 
     rule: Rule = option(QLearning(), "the one-step rule that learns")
 
-    alpha: ClassVar[Setting] = _of_rule("alpha")
-    gamma: ClassVar[Setting] = _of_rule("gamma")
+    alpha: ClassVar[Setting] = _of_rule("alpha")  # type: ignore[misc]
+    gamma: ClassVar[Setting] = _of_rule("gamma")  # type: ignore[misc]
     control = _of_rule("control")
     on_policy = _of_rule("on_policy")
     needs_prob = _of_rule("needs_prob")
