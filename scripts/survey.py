@@ -59,6 +59,7 @@ CASES = [
     {"env": MountainCar(), "rule": td.Sarsa(0.06), "features": td.Tiles()},
     {"env": MountainCar(), "rule": td.Sarsa(0.06, lam=0.9, trace="replacing"), "features": td.Tiles()},
     {"env": MountainCar(), "rule": td.Sarsa(0.003, lam=0.9), "features": td.Fourier(3)},
+    {"env": td.envs.PuddleWorld(), "rule": td.Sarsa(0.06), "features": td.Tiles()},
     {"env": CartPole(), "rule": td.Sarsa(0.1), "features": td.Tiles(4, 3), "init": 10.0},
 ]
 

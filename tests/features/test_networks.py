@@ -185,7 +185,7 @@ def test_a_step_with_an_mlp_needs_no_watching():
 )
 def test_an_exported_module_takes_observations(env, features, obs):
     result = td.train(env, td.QLearning(0.01) if env.n_actions else td.TD(0.01), features=features, seeds=2, **BRIEF)
-    module = pickle.loads(pickle.dumps(result.settings.features.export(result.weights[1])))
+    module = pickle.loads(pickle.dumps(result.module(seed=1)))
     expected = result.predict(obs)[1].view(len(obs), -1)
     assert_allclose(module(obs).detach(), expected, atol=1e-12)
     assert_allclose(copy.deepcopy(module).float()(obs).detach(), expected, atol=1e-4)
