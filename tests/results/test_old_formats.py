@@ -49,7 +49,9 @@ def test_a_biased_run_of_format_1_starts_again_and_only_once(tmp_path):
 def test_a_biased_run_of_format_1_is_extended_from_its_first_step(state, tmp_path):
     folder = copied(f"biased-{state}", tmp_path)
     if state == "finished":
-        assert_same(td.resume(folder), td.load(folder))
+        with pytest.warns(td.TorchTDWarning, match="numbers may be wrong") as caught:
+            assert_same(td.resume(folder), td.load(folder))
+        assert len(caught) == 2
     with pytest.warns(td.TorchTDWarning, match=STARTS_AGAIN) as caught:
         result = td.resume(folder, steps=30)
     assert len(caught) == 1

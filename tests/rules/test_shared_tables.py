@@ -148,6 +148,20 @@ def test_a_users_rule_is_unbiased_without_knowing_of_shares(kind):
     assert result.values.mean().item() == pytest.approx(-10, abs=0.2)
 
 
+def test_an_update_at_an_observation_that_the_rule_has_kept_is_refused():
+    @dataclasses.dataclass(frozen=True)
+    class Late(td.Rule):
+        def memory(self, new):
+            return {"last": new.variable(0)}
+
+        def update(self, t, values, last):
+            values.add(last.get(), by=self.alpha * t.reward)
+            last.set(t.obs)
+
+    with pytest.raises(td.SettingError, match="cannot be traced to the visit"):
+        td.train(TEN_STEPS, Late(), envs=2, steps=1, engine="tensor")
+
+
 def test_an_update_whose_visit_cannot_be_traced_is_refused():
     class Lost(Backwards):
         def recall(self, obs):

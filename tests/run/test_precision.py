@@ -89,3 +89,16 @@ def test_the_length_of_undiscounted_episodes_counts(length, dtype):
     ending = 1 / length
     env = td.envs.FiniteMDP(state=[0, 0], next_state=0, reward=-1, probability=[1 - ending, ending], terminated=[0, 1])
     assert td.train(env, td.TD(0.01), steps=70_000).weights.dtype == dtype
+
+
+def test_episodes_that_prove_long_give_a_warning():
+    env = td.envs.FiniteMDP(
+        state=[0, 0], action=0, next_state=0, reward=-1, probability=[1 - 5e-5, 5e-5], terminated=[0, 1]
+    )
+    with pytest.warns(td.TorchTDWarning, match="pass dtype=torch.float64"):
+        td.train(env, td.Sarsa(0.01), steps=200_000)
+    td.train(env, td.Sarsa(0.01), steps=200_000, dtype=torch.float32)
+
+
+def test_other_optimisers_stay_in_float32():
+    assert td.train(LOOP, td.TD(1e-4), optimizer=td.Adam(), steps=STEPS).weights.dtype == torch.float32

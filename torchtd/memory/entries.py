@@ -124,8 +124,11 @@ def _replace(columns: Sequence[Tensor], places: Tensor, update: Callable[..., Se
         column.scatter_(1, places, torch.where(lanes[:, None], new, old))
 
 
-def new_entries(state: State, size: int, columns: int, visits: int = 0) -> Entries:
-    """The three kinds give the same numbers. `visits` is how many entries a step visits, if it also updates all."""
-    if state.shared or size > max(DENSE_LIMIT, FULL_LIMIT * visits):
+def new_entries(state: State, size: int, columns: int, visits: int = 0, full: bool = False) -> Entries:
+    """The three kinds give the same numbers. `visits` is how many entries a step visits, if it also updates all.
+
+    `full` says that a step passes over all the weights anyway, as an optimiser does, so that a list saves nothing.
+    """
+    if not full and (state.shared or size > max(DENSE_LIMIT, FULL_LIMIT * visits)):
         return SparseEntries(state, size, columns)
     return (DenseEntries if size <= DENSE_LIMIT else FullEntries)(state, size, columns)

@@ -65,10 +65,11 @@ class Memory:
         the rule that multiplies its increments: it then has the run's optimiser, with slots of its own.
         """
         values, optimizer = self.values, self.values.layout.optimizer
-        layout = {"init": init, "actions": values.actions if per_action else 0, "optimizer": None}
+        actions = values.actions if per_action else 0
+        layout: dict[str, Any] = {"init": init, "actions": actions, "optimizer": None}
         if features is not None or not values.features.linear:
             check_kind("features", features or values.features, Features, "td.MLP()")
-            layout |= self._prepare(features or values.features, layout["actions"], len(self.arrays))  # type: ignore[arg-type]
+            layout |= self._prepare(features or values.features, actions, len(self.arrays))
         if step_size is not None and isinstance(optimizer, Optimizer):
             layout |= {"optimizer": optimizer, "step_size": step_size}
         return self._weights(**layout)
@@ -123,7 +124,7 @@ class Memory:
 
     def history(self, longest: int | None = None) -> History:
         """The steps of each environment's present episode, or only the latest `longest`."""
-        self.values.origins.has_history = True
+        self.values.origins.keeps_past = True
         return self._episodic(History(self.values, self.observation(), longest))
 
     def entries(self, columns: int) -> Entries:
@@ -135,11 +136,13 @@ class Memory:
 
     def cells(self, size: int, whole: bool = False) -> Cells:
         """An array of zeros for each environment, of any size."""
+        self.values.origins.keeps_past = True
         return Cells(self._state, size, torch.int32 if whole else self._state.dtype)
 
     def variable(self, init: float = 0.0, *shape: int) -> Variable:
         """A number, or an array of `shape`, for each environment. An int gives int64."""
         state = self._state
+        self.values.origins.keeps_past = True
         dtype = state.dtype if isinstance(init, float) else None
         return Variable(state, torch.full((state.lanes, *shape), init, dtype=dtype, device=state.device))
 

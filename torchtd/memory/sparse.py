@@ -26,7 +26,7 @@ class SparseWeights(Weights):
     def __init__(self, layout: Layout, origins: Origins) -> None:
         super().__init__(layout, origins)
         state = self.state
-        self._pending = new_entries(state, self.size, 1) if self.update == "episode" else None
+        self._pending = new_entries(state, self.size, 1, full=self.optimized) if self.update == "episode" else None
         self._make_descent()
         if state.shared:
             self._pool = state.zeros(self.size, 2, dtype=state.dtype, per_learner=True)  # increments, visitors
@@ -209,7 +209,7 @@ class SparseTrace(Trace):
         self._weights, self._kind = weights, kind
         self._deferred = weights.update == "episode"
         columns = self.FORMS + 1 if self._deferred else self.FORMS
-        self._entries = new_entries(weights.state, weights.size, columns, active)
+        self._entries = new_entries(weights.state, weights.size, columns, active, weights.optimized)
         self._resolution = torch.finfo(weights.state.dtype).eps / 2
 
     def mark(self, obs: Tensor, action: Tensor | None = None, by: Tensor | float = 1.0) -> None:

@@ -128,7 +128,8 @@ class Weights:
         if self._terms is not None:
             yield
             return
-        self._terms = terms = []
+        terms: list[Term] = []
+        self._terms = terms
         try:
             yield
         finally:

@@ -123,17 +123,17 @@ class State:
     def spread(self, value: C, rows: int, then: Callable[[Tensor], Tensor] = lambda tensor: tensor) -> C:
         """A tensor, or each setting of a component, with each learner's first row repeated this many times."""
 
-        def repeated(tensor: Tensor, place: Place) -> Tensor:
-            if tensor is not value:
-                is_setting = place.is_real or any(tensor is setting for _, setting, _ in self._settings)
-                if tensor.shape != (self._own_lanes,) or not is_setting:
-                    return tensor
-            if len(tensor) == self.learners and rows == 1:
+        def repeated(tensor: Tensor) -> Tensor:
+            if tensor.shape[0] == self.learners and rows == 1:
                 return then(tensor)
             first = tensor.unflatten(0, (self.learners, -1))[:, :1]
             return then(first.expand(-1, rows, *tensor.shape[1:]).flatten(0, 1))
 
-        return map_tree(value, Tensor, repeated)
+        def if_setting(tensor: Tensor, place: Place) -> Tensor:
+            is_setting = place.is_real or any(tensor is setting for _, setting, _ in self._settings)
+            return repeated(tensor) if is_setting and tensor.shape == (self._own_lanes,) else tensor
+
+        return repeated(value) if isinstance(value, Tensor) else map_tree(value, Tensor, if_setting)  # type: ignore[return-value]
 
     def mean(self, tensor: Tensor) -> Tensor:
         """Over the rows of each learner."""

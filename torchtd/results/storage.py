@@ -17,6 +17,7 @@ from torchtd.results import files, lock
 from torchtd.results.description import Description, check_format
 from torchtd.results.files import Json, reading
 from torchtd.results.folders import PLAN, RUN, UNFINISHED, WHOLE, claimed, folder_path, sync
+from torchtd.results.migration import warn_if_biased
 from torchtd.results.result import Result, check_result
 from torchtd.results.serialize import SETTINGS, Describer, Rebuilder, is_built_in, labels_json
 from torchtd.results.unfinished import Unfinished
@@ -139,7 +140,13 @@ def _summary(result: Result) -> Any:
 
 def load(folder: str | os.PathLike[str]) -> Result:
     """Read a saved result. A user's own classes come back as descriptions, because loading runs no code."""
-    folder = folder_path("folder", folder)
+    result, saved = read(folder_path("folder", folder))
+    warn_if_biased(saved, [variant.settings for variant in result.variants])
+    return result
+
+
+def read(folder: Path) -> tuple[Result, Description]:
+    """`load`, with no word on a biased run."""
     if not (folder / RUN).is_file():
         why = "resume it first" if Unfinished(folder).exists() else f"it has no {RUN}"
         raise SettingError(f"'{folder}' is not a finished torchtd run: {why}")
@@ -148,7 +155,9 @@ def load(folder: str | os.PathLike[str]) -> Result:
     curves = _read_checked(folder / CURVES, run, files.read_netcdf)
     summary = _read_checked(folder / SUMMARY, run, files.read_netcdf)
     with reading(folder / RUN):
-        return _result(run, tensors, curves, summary)
+        rebuild = Rebuilder(tensors)
+        saved = Description.from_json(run, rebuild)
+        return _result(run, saved, rebuild, curves, summary), saved
 
 
 def describe(folder: Path) -> Description:
@@ -191,9 +200,8 @@ def _read_checked(path: Path, run: Json, read: Callable[[Path], T], advice: str 
         return read(path)
 
 
-def _result(run: Json, tensors: Arrays, curves: Any, summary: Any) -> Result:
-    rebuild = Rebuilder(tensors)
-    saved = Description.from_json(run, rebuild)
+def _result(run: Json, saved: Description, rebuild: Rebuilder, curves: Any, summary: Any) -> Result:
+    tensors = rebuild.tensors
     columns = _by_learner(summary, saved.grid)
     greedy, discounted = _pop_rows(columns, GREEDY), _pop_rows(columns, DISCOUNTED)
     variants = []

@@ -65,6 +65,7 @@ class DynaQ(Rule):
 
     def update(self, t: Transition, values: Weights, model: _Model, repeat: Repeat) -> None:
         def learn(obs: Tensor, action: Tensor, reward: Tensor, next_obs: Tensor, ended: Tensor) -> None:
+            values.origins.note_new(obs)  # a planned visit is one of its own
             target = reward + torch.where(ended, 0, self.gamma * values.read_all(next_obs).amax(1))
             values.add(obs, action, by=self.alpha * (target - values.read(obs, action)))
 

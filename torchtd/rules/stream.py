@@ -29,7 +29,9 @@ class _Streaming(RewardScaled, TraceRule):
     reward_scale: Setting = reward_scale_field("running")
 
     def defaults(self, steps: int | None, episodes: int | None) -> Defaults:
-        network = MLP((32, 32), "leaky-relu", norm=True, affine=False, init="sparse", inputs="running")
+        network = MLP(
+            hidden=(32, 32), activation="leaky-relu", norm=True, affine=False, init="sparse", inputs="running"
+        )
         policy = falling_epsilon(0.01, EXPLORING, steps, episodes) if self.control else None
         return Defaults(network, ObGD(), policy)
 

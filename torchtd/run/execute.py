@@ -18,6 +18,7 @@ from torchtd.run.extend import Earlier
 from torchtd.run.gather import Gathered
 from torchtd.run.outcome import Outcome, Part, Snapshot
 from torchtd.run.plan import Plan
+from torchtd.run.precision import warn_of_stalls
 from torchtd.run.shard import Shard
 
 # Steps that a learner drops are worth a warning beyond both of these.
@@ -68,6 +69,8 @@ class _Execution:
                     self._run_together([part], None)
         ends = self._earlier.join(self.gathered, self._ends) if self._earlier else self._ends
         result = self._result(self.gathered, ends)
+        for job in plan.jobs if options.dtype is None else ():
+            warn_of_stalls(job, *(result.summary_arrays[name][job.grid.numbers] for name in ("steps", "episodes")))
         if "dropped" in self.gathered.optional:
             _warn_of_dropped_steps(result, self.gathered.optional["dropped"].numpy())
         return result

@@ -16,6 +16,7 @@ from torchtd.config.component import FieldPath, replace_settings
 from torchtd.config.sweep import Setting, Sweep
 from torchtd.errors import NeverTerminates, SettingError, warn
 from torchtd.features import Table
+from torchtd.optimizers import SGD
 from torchtd.schedules import Schedule, VisitDecay
 from torchtd.step.job import Job
 
@@ -30,7 +31,9 @@ def needs_float64(job: Job, lengths: np.ndarray | None = None) -> np.ndarray:
     steps, episodes = job.source.budget(job.grid.places(-1, learners))
     steps = EPISODE * episodes if steps is None else steps
     episodes = steps / EPISODE if episodes is None else episodes
-    if np.max(steps) <= MOST_ROUNDINGS:
+    # A network does not settle to that many digits, and the steps of other optimisers do not shrink with the error.
+    may_stall = job.settings.features.linear and type(job.settings.optimizer) is SGD
+    if np.max(steps) <= MOST_ROUNDINGS or not may_stall:
         return np.zeros(len(learners), bool)
 
     def column(path: FieldPath, value: Setting, real: bool) -> Tensor:

@@ -72,7 +72,7 @@ def resume(
 
     def carry_out(saved: Description, budget: int, extends: bool) -> Result:
         why = _why_not_extended(_options(saved, folder), folder) if extends else None
-        earlier = Earlier(storage.load(folder), storage.read_state(folder)) if extends and not why else None
+        earlier = Earlier(storage.read(folder)[0], storage.read_state(folder)) if extends and not why else None
         plan = planned(saved, budget)  # planned last, for the memory that is left
         if earlier and not earlier.has_dtypes_of(plan.jobs):
             why = "its budget needs another dtype than the shorter run had"
