@@ -105,8 +105,8 @@ def _repeat(x: Tensor, repeats: Sequence[int]) -> Tensor:
 DECOMPOSITIONS: dict[str, Callable[..., Any]] = decompositions.DECOMPOSITIONS | {
     "mean": _if_long(_mean),
     "linalg_vector_norm": _if_long(_norm, place=1),
-    "any": _if_long(_truth(torch.amax)),
-    "all": _if_long(_truth(torch.amin)),
+    "any": _truth(torch.amax),
+    "all": _truth(torch.amin),
     "argmax": _if_long(_place_of(torch.amax)),
     "argmin": _if_long(_place_of(torch.amin)),
     "max": _if_long(_with_place(torch.amax)),

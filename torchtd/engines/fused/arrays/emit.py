@@ -6,7 +6,6 @@ from torchtd.engines.fused.arrays.loops import Loop
 from torchtd.engines.fused.arrays.nest import Nest
 from torchtd.engines.fused.arrays.plan import Control, Plan
 from torchtd.engines.fused.llvm.builder import Builder
-from torchtd.engines.fused.llvm.compiler import widest
 from torchtd.engines.fused.llvm.loops import LIMIT, SCRATCH, ZERO, Target
 from torchtd.engines.fused.llvm.types import I1, I8, I32, I64, VOID, Typed, constant, stored_type, vector
 
@@ -16,7 +15,6 @@ class Learner(Target):
 
     def __init__(self, code: Builder, plan: Plan, running: int) -> None:
         self.code, self._plan, self._running = code, plan, plan.arrays[running]
-        self._accumulators = 24 if widest() == 16 else 6  # three quarters of the registers
         self._pointers: dict[Buffer, Typed] = {}
 
     def group(self, group: Typed) -> None:
@@ -60,7 +58,7 @@ class Learner(Target):
     def _block(self, block: list[Loop | Control]) -> None:
         for item in block:
             if isinstance(item, Loop):
-                Nest(self.code, item, self._accumulators, self._pointer, self.fault).emit()
+                Nest(self.code, item, self._pointer, self.fault).emit()
             else:
                 self._enter(item)
 

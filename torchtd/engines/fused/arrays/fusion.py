@@ -65,7 +65,9 @@ def _join_last(groups: list[Group], alone: Collection[Node]) -> None:
             (after if any(map(group.clashes, [earlier, *after])) else before).append(group)
         if not any(map(last.clashes, after)):
             reads, writes = _both(earlier.reads, last.reads), _both(earlier.writes, last.writes)
-            groups[place:] = [*before, Group(earlier.nodes + last.nodes, reads, writes), *after]
+            groups[place:] = [*before, Group(earlier.nodes + last.nodes, reads, writes)]
+            _join_last(groups, alone)  # it may have brought a buffer that a third group has too
+            groups += after
             return
 
 

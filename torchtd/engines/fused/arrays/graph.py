@@ -262,6 +262,8 @@ class Graph:
     def reduce(self, how: str, view: View, axes: Sequence[int]) -> View:
         """The reduced axes stay, with size 1."""
         shape = tuple(1 if axis in axes else size for axis, size in enumerate(view.shape))
+        for axis in axes if how in ("amax", "amin") else ():
+            view = view if view.place.strides[axis] else view.selected(axis, 0)  # repeats change no extreme
         return view if shape == view.shape else View(self._reduce(how, view, dense(shape)), shape, dense(shape))
 
     def lookup(self, table: View, shift: View) -> View:

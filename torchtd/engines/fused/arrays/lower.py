@@ -70,10 +70,10 @@ class Events:
 
     def when(self, mask: Tensor) -> None:
         storages, facts = self._storages, self._storages.facts
-        masks = storages.read(mask)
-        if masks.node.size == 1 and masks.dtype == BOOL:
-            storages.facts = facts | {masks.node: self._graph.fill(True, BOOL)}
-        with self._inside(Open(None), self._largest(masks)):
+        flag = self._largest(storages.cast(storages.read(mask), BOOL))
+        if flag.node.size == 1:
+            storages.facts = facts | {flag.node: self._graph.fill(True, BOOL)}
+        with self._inside(Open(None), flag):
             self.until_end()
         storages.facts = facts
 
@@ -115,8 +115,7 @@ class Events:
         self._storages.write(result, self._graph.map(Hashed(function, tuple(constants)), self._storages.read(number)))
 
     def _largest(self, view: View) -> View:
-        varied = view.picked([axis for axis, stride in enumerate(view.place.strides) if stride])
-        return self._graph.reduce("amax", varied, range(len(varied.shape)))
+        return self._graph.reduce("amax", view, range(len(view.shape))).picked([])
 
     @contextlib.contextmanager
     def _inside(self, kind: Open, count: View) -> Iterator[None]:

@@ -18,8 +18,12 @@ from torchtd.engines.fused.ir.kinds import Arithmetic
 from torchtd.engines.fused.ir.program import Op, Program
 from torchtd.engines.fused.llvm import libm
 from torchtd.engines.fused.llvm.builder import Builder
+from torchtd.engines.fused.llvm.compiler import registers
 from torchtd.engines.fused.llvm.instructions import arithmetic, literal
 from torchtd.engines.fused.llvm.types import I1, I32, I64, Typed, constant, numbers, stored_type, vector
+
+LONG = 256  # points. So long a loop is worth more code
+MOST_FLAGS = 2
 
 
 class Stretch(NamedTuple):
@@ -48,16 +52,17 @@ class Nest:
         self,
         code: Builder,
         loop: Loop,
-        accumulators: int,
         pointer: Callable[[Buffer], Typed],
         fault: Callable[[Typed, int], None],
     ) -> None:
         self._code, self._loop, self._ops, self._pointer, self._fault = code, loop, loop.program.ops, pointer, fault
-        self._tile, self._reduced = tiles.tile_of(loop, accumulators), tiles.reduced_axes(loop)
+        self._tile, self._reduced = tiles.tile_of(loop, registers()), tiles.reduced_axes(loop)
         self._varies = tiles.dependencies(loop)
         self._sums = [output for output in loop.outputs if output.how]
         self._at = [Stretch(None, 0, extent) for extent in loop.extents]
         self._values: dict[int, Typed] = {}
+        self._flags: dict[int, Typed] = {}  # what is known in the present version of the loop
+        self._is_long = math.prod(loop.extents) >= LONG
         self._needed = {number for number, op in enumerate(self._ops) if isinstance(op.kind, kinds.Bound)}
         self._needed |= {number for out in loop.outputs for number in (out.value, out.shift) if number is not None}
         for number in reversed(range(len(self._ops))):
@@ -65,6 +70,26 @@ class Nest:
                 self._needed.update(self._ops[number].args)
 
     def emit(self) -> None:
+        """A long loop has a version for each value of a flag, so that `where(flag, new, old)` costs nothing."""
+        flags = [
+            number
+            for number, op in enumerate(self._ops)
+            if isinstance(op.kind, Element) and op.dtype == torch.bool and not self._varies[number] and not op.args
+        ]
+        self._versions(flags[:MOST_FLAGS] if self._is_long else [])
+
+    def _versions(self, flags: list[int]) -> None:
+        if not flags:
+            self._loops()
+            return
+        code, (number, *others), rank = self._code, flags, len(self._at)
+        flag = self._result(self._ops[number], Part((0,) * rank, (1,) * rank))
+        for value in 1, 0:
+            with code.only_if(code.binary("icmp eq", flag, value)):
+                self._flags[number] = constant(I1, value)
+                self._versions(others)
+
+    def _loops(self) -> None:
         code, kept = self._code, [axis for axis in range(len(self._at)) if axis not in self._reduced]
         for _ in self._passes(kept):
             for axis in self._reduced:
@@ -110,7 +135,7 @@ class Nest:
     def _compute(self, part: Part) -> None:
         for number, op in enumerate(self._ops):
             if number in self._needed:
-                self._values[number] = self._result(op, part)
+                self._values[number] = self._flags.get(number) or self._result(op, part)
 
     def _result(self, op: Op, part: Part) -> Typed:
         code, args = self._code, [self._values[arg] for arg in op.args]
@@ -124,7 +149,8 @@ class Nest:
             case kinds.Function():
                 pieces = [range(start, min(start + tiles.LANES, width)) for start in range(0, width, tiles.LANES)]
                 slices = ([vectors.picked(code, arg, piece) for arg in args] for piece in pieces)
-                return vectors.joined(code, [libm.call(code, op.kind, *each) for each in slices])
+                call = libm.inline if self._is_long else libm.call
+                return vectors.joined(code, [call(code, op.kind, *each) for each in slices])
             case kinds.Bound(message):
                 wrong = code.binary("icmp uge", *args)
                 self._fault(wrong if width == 1 else code.call(I1, f"llvm.vector.reduce.or.v{width}i1", wrong), message)

@@ -112,7 +112,7 @@ def _slices(view: View, axes: Sequence[int]) -> list[View]:
 def _reduce(call: Call) -> Sequence[View]:
     """The decompositions leave only sums, products and extremes of long axes."""
     (axes, view), graph, outputs = _axes_and_view(call), call.storages.graph, tensors_in([call.result])
-    if math.prod(view.shape[axis] for axis in axes) <= SHORT:
+    if math.prod(view.shape[axis] for axis in axes) <= SHORT and not (view.dtype == BOOL and call.name == "amax"):
         results = [graph.map(Along(call.name, number), *_slices(view, axes)) for number in range(len(outputs))]
     else:
         results = [graph.reduce(call.name, view, axes)]

@@ -13,12 +13,14 @@ from typing import NamedTuple
 from torchtd.engines.fused.arrays.loops import Element, Loop
 from torchtd.engines.fused.arrays.places import Shape
 from torchtd.engines.fused.ir import kinds
+from torchtd.engines.fused.llvm.compiler import Registers
 
 LANES = 16
 REGISTER = 8  # lanes, as the estimates of cost count them
 GAP = 4  # elements this near to each other are loaded together, with those between them
 SMALL_BODY = 6  # operations
-LATENCY = 4  # so many independent sums keep the adders busy
+LATENCY = 8  # so many registers of independent sums keep the adders busy
+MOST_COPIES = 8
 
 
 class Tile(NamedTuple):
@@ -57,8 +59,7 @@ def dependencies(loop: Loop) -> list[set[int]]:
     return axes
 
 
-def tile_of(loop: Loop, accumulators: int) -> Tile:
-    """`accumulators` is the number of vectors of float32 that the processor can spare for sums."""
+def tile_of(loop: Loop, processor: Registers) -> Tile:
     extents, reduced = loop.extents, reduced_axes(loop)
     if math.prod(extents) <= LANES:
         return Tile(extents, (1,) * len(extents))
@@ -73,9 +74,7 @@ def tile_of(loop: Loop, accumulators: int) -> Tile:
         axis = max(reduced, key=lambda axis: (lanes[axis], trips[axis]))
         lanes = tuple(2 * count if other == axis and trips[axis] > 4 else count for other, count in enumerate(lanes))
     elif reduced and len(loop.program.ops) <= SMALL_BODY:
-        size = math.prod(lanes) * max(4, *(output.buffer.dtype.itemsize for output in loop.outputs))
-        room = max(1, accumulators * 4 * LANES // (size * len(loop.outputs)))
-        for axis, count in zip(kept[-2:], _side_by_side([trips[axis] for axis in kept[-2:]], room), strict=True):
+        for axis, count in zip(kept[-2:], _side_by_side(loop, lanes, kept[-2:], processor), strict=True):
             copies[axis] = count
     return Tile(lanes, tuple(copies))
 
@@ -131,18 +130,33 @@ def _cost(loop: Loop, axes: list[set[int]], lanes: Shape) -> float:
     return math.prod(trips) * (each + after / rounds) * (1.2 if width > LANES else 1)  # a wide vector may spill
 
 
-def _side_by_side(trips: list[int], room: int) -> tuple[int, ...]:
+def _side_by_side(loop: Loop, lanes: Shape, axes: list[int], processor: Registers) -> Shape:
     """How many vectors of sums to keep along each of one or two axes. Those along one share loads of the other."""
+    size = math.prod(lanes) * max(4, *(output.buffer.dtype.itemsize for output in loop.outputs))
+    each = -(-size // processor.size)
+    reads = [op.kind.place.strides for op in loop.program.ops if isinstance(op.kind, Element)]
+    widths = [each if any(offsets(lanes, strides)) else 1 for strides in reads]
+    trips = [-(-loop.extents[axis] // lanes[axis]) for axis in axes]
 
-    def cost(counts: tuple[int, ...]) -> float:
+    def loads(counts: Shape) -> list[int]:
+        shares = (math.prod(n for axis, n in zip(axes, counts, strict=True) if strides[axis]) for strides in reads)
+        return [share * width for share, width in zip(shares, widths, strict=True)]
+
+    def fits(counts: Shape) -> bool:
+        held = counts[-1] * each if len(axes) > 1 else each  # the inner operand waits for every outer one
+        if min(widths, default=1) > 1:  # two vectors are multiplied a register at a time
+            held //= each
+        return math.prod(counts) * each * len(loop.outputs) + held + 1 <= processor.count
+
+    def cost(counts: Shape) -> float:
         splits = [[(count, trip // count), (trip % count, 1)] for trip, count in zip(trips, counts, strict=True)]
         total = 0.0
         for parts in itertools.product(*splits):
             sizes, times = zip(*parts, strict=True)
             if all(sizes):
-                loads = sizes[0] / 2 + sizes[-1]  # the outer operand is usually one number
-                total += math.prod(times) * (max(math.prod(sizes), LATENCY, loads) + loads / 8)
+                moved = sum(loads(sizes))
+                total += math.prod(times) * (max(math.prod(sizes) * each, LATENCY, moved) + moved / 4)
         return total
 
-    options = itertools.product(*(range(1, min(trip, room) + 1) for trip in trips))
-    return min((counts for counts in options if math.prod(counts) <= room), key=cost)
+    options = itertools.product(*(range(1, min(trip, MOST_COPIES) + 1) for trip in trips))
+    return min(filter(fits, options), key=cost, default=(1,) * len(axes))

@@ -29,6 +29,7 @@ class Builder:
         self._declarations: dict[str, str] = {}  # of other functions, by name
         self._cells: list[str] = []
         self._lines: list[str] = []
+        self._contracts = False
 
     def function(self, signature: str) -> str:
         """A module with this function, and all that it calls."""
@@ -58,8 +59,17 @@ class Builder:
 
     def binary(self, instruction: str, a: Typed, b: Typed | int) -> Typed:
         b = constant(a.element, b, a.width) if isinstance(b, int) else b
+        if self._contracts and instruction in ("fadd", "fsub", "fmul"):
+            instruction += " contract"
         compares = instruction.startswith(("icmp", "fcmp"))
         return self.let(vector(I1, a.width) if compares else a.type, f"{instruction} {a}, {b.name}")
+
+    @contextlib.contextmanager
+    def contracting(self) -> Iterator[None]:
+        """Within the block, a multiplication and an addition may become one instruction, with one rounding."""
+        self._contracts = True
+        yield
+        self._contracts = False
 
     def convert(self, instruction: str, value: Typed, element: Type) -> Typed:
         type = vector(element, value.width)

@@ -5,7 +5,7 @@ import functools
 import os
 import threading
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import llvmlite.binding as llvm
 
@@ -24,9 +24,22 @@ def host() -> tuple[str, str]:
     return llvm.get_host_cpu_name(), llvm.get_host_cpu_features().flatten()
 
 
+class Registers(NamedTuple):
+    count: int
+    size: int  # bytes
+
+
+def registers() -> Registers:
+    """The processor's vector registers."""
+    features = host()[1]
+    return (
+        Registers(32, 64) if "+avx512f" in features else Registers(32, 16) if "+neon" in features else Registers(16, 32)
+    )
+
+
 def widest() -> int:
     """The most lanes that are worth putting in one block."""
-    return 16 if "+avx512f" in host()[1] else 8
+    return max(registers().size // 4, 8)
 
 
 def _optimised(text: str, machine: llvm.TargetMachine, vectorise: bool = True) -> llvm.ModuleRef:

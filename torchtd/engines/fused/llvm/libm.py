@@ -37,6 +37,14 @@ def call(code: Builder, function: Function, *args: Typed) -> Typed:
     return _outlined(code, function, FUNCTIONS[function], args[0].type, *args)
 
 
+def inline(code: Builder, function: Function, *args: Typed) -> Typed:
+    """For a long loop. Those that need not be exact anywhere but at 0 may fuse their multiplications and additions."""
+    if function not in (Function.SIN, Function.COS, Function.EXP, Function.EXPM1, Function.TANH, Function.ERF):
+        return call(code, function, *args)
+    with code.contracting():
+        return FUNCTIONS[function](*(Number(code, x) for x in args)).value
+
+
 def _outlined(code: Builder, name: str, function: Callable[..., Number], type: Type, *args: Typed) -> Typed:
     return code.subroutine(name, type, lambda inner, *xs: function(*(Number(inner, x) for x in xs)).value, *args)
 
