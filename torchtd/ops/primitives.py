@@ -167,12 +167,15 @@ class Lists:
         places = torch.arange(longest + 1, device=key.device)
         ends = (self.keys[:, : len(places)] == key[:, None]) | (places >= self.length)
         place = torch.where(where, ends.int().argmax(1), 0)[:, None]
-        new = where[:, None] & (place == self.length)
-        self.keys.scatter_(1, place, torch.where(new, key[:, None].int(), self.keys.gather(1, place)))
+        self.append(place, key[:, None].int(), where[:, None] & (place == self.length))
+        return place[:, 0]
+
+    def append(self, place: Tensor, key: Tensor, new: Tensor) -> None:
+        """Where `new`, put the key and zeros at `place`, which is the list's end. All three are [lane, 1]."""
+        self.keys.scatter_(1, place, torch.where(new, key, self.keys.gather(1, place)))
         for column in self.columns:
             column.scatter_(1, place, torch.where(new, 0, column.gather(1, place)))
         self.length += new
-        return place[:, 0]
 
     def each(self, update: EntryUpdate, where: Tensor) -> None:
         """Apply `update` to every entry of the lanes in `where`, and drop those whose columns are all zero.

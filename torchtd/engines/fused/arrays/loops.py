@@ -85,7 +85,7 @@ def loops_of(source: Graph, nodes: list[Node], buffers: dict[Node, Buffer], unre
             raise Tangled(body.latest) from None
     if len(loops) == 1:
         return loops
-    resumed = [[out._replace(resumes=out.how is not None) for out in loop.outputs] for loop in loops]
+    resumed = [[out._replace(resumes=out.resumes or bool(out.how)) for out in loop.outputs] for loop in loops]
     loops = [loop._replace(outputs=outputs) for loop, outputs in zip(loops, resumed, strict=True)]
     return [*_starts(loops[0].outputs), *loops]
 

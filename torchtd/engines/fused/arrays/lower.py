@@ -46,14 +46,14 @@ class Events:
             events.When: self.when,
             events.Repeat: self.repeat,
             events.MakeRoom: self.make_room,
+            events.Grown: self.grown,
+            events.Carry: self._storages.carry,
             events.InRange: self.in_range,
             events.Hashed: self.hashed,
         }
         for event in self._events:
             if isinstance(event, events.End):
                 return
-            if type(event) not in methods:
-                raise CannotFuse("the step keeps lists of entries, as a trace of a large table does")
             methods[type(event)](*event)
 
     def operator(self, *fields: Any) -> None:
@@ -92,20 +92,22 @@ class Events:
         self._rounds = outer
 
     def make_room(self, tensors: Sequence[Tensor]) -> None:
-        """Pause as soon as the next step may not fit. Until the step's end, `room` counts only the calls so far."""
-        found = [self._storages.open_ended(tensor) for tensor in tensors]
-        length, keys, *columns = (pair[0].array or 0 for pair in found if pair)
-        if self._rounds == math.inf:
+        self.grown(tensors, math.inf, coming=1)
+
+    def grown(self, tensors: Sequence[Tensor], size: float, coming: int = 0) -> None:
+        """Pause after this step if the next one may not fit."""
+        length, keys, *columns = map(self._storages.array_of, tensors)
+        lists = ListArrays(length, keys, tuple(columns), size)
+        most = min(self.room[lists] + self._rounds, size)
+        if most == math.inf:
             raise CannotFuse("an episode's history grows inside a loop that has no bound")
-        lists = ListArrays(length, keys, tuple(columns))
-        self.room[lists] += int(self._rounds)
-        assert found[1] is not None
+        self.room[lists] = int(most)
 
         def full(length: Value, width: Value) -> Value:
-            return length + (1 + self.room[lists]) > width
+            return length + (coming + self.room[lists]) > width  # a loop's body is made after `room` is complete
 
         longest = self._largest(self._storages.read(tensors[0]))
-        self._graph.effect(Pause(), self._graph.map(full, longest, found[1][1]))
+        self._graph.effect(Pause(), self._graph.map(full, longest, self._storages.width(keys)))
 
     def in_range(self, index: Tensor, size: int, message: str, safe: Tensor) -> None:
         operands = self._storages.read(index), self._graph.fill(size, INT32)

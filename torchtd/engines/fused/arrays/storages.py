@@ -54,7 +54,7 @@ class Storages:
         self.widths: dict[Buffer, Buffer] = {}  # for an open-ended array, a cell with the present length of its rows
         self.fixed: set[Buffer] = set()  # those that are used in a way that relies on their shape
         self.facts: dict[Node, View] = {}  # what a branch's condition is, within the branch
-        self._versions: Counter[Buffer] = Counter()
+        self._versions: Counter[Buffer | View] = Counter()
         self._constants: dict[int, Buffer] = {}
         self._storages = {
             address(slot.tensor): _Storage(buffer.dtype, None, buffer)
@@ -105,19 +105,29 @@ class Storages:
             self.write_at(storage.content, dense(old.shape), old)
         return storage.content
 
+    def carry(self, tensor: Tensor) -> None:
+        """Treat a tensor as the state is treated, so that a loop may change it."""
+        self._storages[address(tensor)] = _Storage(tensor.dtype, None, self.buffer(tensor))
+
     def fetch(self, buffer: Buffer) -> View:
         return self.graph.fetch(buffer, self._versions[buffer])
 
     def forget(self) -> None:
         """Fetch the state afresh from here on, because a loop may have changed it in an earlier round."""
-        self._versions.update(self.arrays[: len(self._state.slots)])
+        self._versions.update(storage.content for storage in self._storages.values() if storage.scope is None)
+
+    def array_of(self, tensor: Tensor) -> int:
+        return [address(slot.tensor) for slot in self._state.slots].index(address(tensor))
 
     def open_ended(self, tensor: Tensor) -> tuple[Buffer, View] | None:
         """If `tensor` is a whole open-ended matrix of the state, its buffer and the length of its rows."""
-        for slot, buffer in zip(self._state.slots, self.arrays, strict=False):
+        for array, slot in enumerate(self._state.slots):
             if slot.open_ended and tensor.dim() == 2 and tensor.is_set_to(slot.tensor):
-                return buffer, self.fetch(self.widths.setdefault(buffer, Buffer(1, INT32))).picked([])
+                return self.arrays[array], self.width(array)
         return None
+
+    def width(self, array: int) -> View:
+        return self.fetch(self.widths.setdefault(self.arrays[array], Buffer(1, INT32, name="width"))).picked([])
 
     def _constant(self, tensor: Tensor) -> View:
         if self._tape.describes(tensor):

@@ -6,6 +6,7 @@ of threads.
 
 from torchtd.engines.base import Engine, Miniature
 from torchtd.engines.fused.cpu.engine import ArrayEngine, CpuEngine
+from torchtd.engines.fused.ir.program import MixesLearners
 from torchtd.engines.fused.record.recorder import TooWide
 from torchtd.engines.purity import Impure
 from torchtd.errors import CannotFuse
@@ -14,19 +15,10 @@ WIDEST_IN_LANES = 128  # elements that one operator gives for one environment
 
 
 def cpu_engine(miniature: Miniature, learners: int, envs: int) -> Engine:
-    """Where the form that suits the step's size cannot take it, the other may. The first refusal is reported."""
+    """The array form takes wide steps, and narrow ones that sum over a learner's environments."""
     try:
         return CpuEngine(miniature, learners, envs, WIDEST_IN_LANES)
-    except TooWide:
-        forms = [lambda: ArrayEngine(miniature, envs), lambda: CpuEngine(miniature, learners, envs)]
-        refusals = []
-    except Impure:
+    except (Impure, MixesLearners):
         raise
-    except CannotFuse as refusal:
-        forms, refusals = [lambda: ArrayEngine(miniature, envs)], [refusal]
-    for form in forms:
-        try:
-            return form()
-        except CannotFuse as refusal:
-            refusals.append(refusal)
-    raise refusals[0]
+    except (TooWide, CannotFuse):
+        return ArrayEngine(miniature, envs)

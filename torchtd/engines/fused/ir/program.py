@@ -21,6 +21,10 @@ DTYPES = (BOOL, torch.uint8, torch.int8, torch.int16, INT32, INT64, torch.float3
 MAX_OPS = 20_000  # beyond this, compiling takes longer than most runs
 
 
+class MixesLearners(CannotFuse):
+    """The recorded lanes belong to different learners, so no form can take a step in which they meet."""
+
+
 class Rows(StrEnum):
     """What a row of an array belongs to."""
 
@@ -66,7 +70,7 @@ class Program:
         for arg in args:
             if arg.lane is not None and arg.lane != lane:
                 if lane is not None:
-                    raise CannotFuse("one environment's result depends on another's")
+                    raise MixesLearners("one environment's result depends on another's")
                 lane = arg.lane
         key = kind, dtype, tuple([arg.number for arg in args]), version
         number = self._known.get(key)
@@ -88,7 +92,7 @@ class Program:
 
     def check_lanes_agree(self) -> None:
         if any(effects != self._effects[0] for effects in self._effects):
-            raise CannotFuse("an environment's result depends on its place in the batch")
+            raise MixesLearners("an environment's result depends on its place in the batch")
 
     def appends(self) -> Counter[ListArrays]:
         """The most keys that one step can add to each list."""

@@ -72,7 +72,7 @@ class _Events:
             for output, values in zip(tensors_in([call.result]), results, strict=False):
                 self._shadows.write(output, values)
         except CannotFuse as error:
-            raise CannotFuse(f"in {call.func}, {error}") from None
+            raise type(error)(f"in {call.func}, {error}") from None
 
     def refuse(self, cause: str) -> None:
         raise CannotFuse(cause)

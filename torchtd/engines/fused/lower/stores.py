@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from torchtd.engines.fused.ir import kinds
-from torchtd.engines.fused.ir.program import INT32, Program, Rows, Value
+from torchtd.engines.fused.ir.program import INT32, MixesLearners, Program, Rows, Value
 from torchtd.engines.fused.record.tape import LANES
 from torchtd.errors import CannotFuse
 
@@ -115,7 +115,7 @@ class Pointer:
     def _address(self, place: int, terms: Sequence[Term]) -> tuple[int | None, Value, int]:
         lane, offset = (None, place) if self.spec.rows is Rows.ALL else divmod(place, self.row)
         if offset + sum((size - 1) * stride for _, size, stride in terms) >= self.row:
-            raise CannotFuse("one environment's result depends on another's")
+            raise MixesLearners("one environment's result depends on another's")
         index = self.program.const(0, INT32)
         for term, _, stride in terms:
             index = index + term * stride

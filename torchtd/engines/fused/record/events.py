@@ -79,6 +79,19 @@ class MakeRoom(NamedTuple):
     tensors: Sequence[Tensor]  # the length comes first
 
 
+class Grown(NamedTuple):
+    """In the array form, a list may just have gained a key."""
+
+    lists: Sequence[Tensor]
+    size: int
+
+
+class Carry(NamedTuple):
+    """In the array form, a tensor that is not part of the state carries over from round to round of a loop."""
+
+    tensor: Tensor
+
+
 class InRange(NamedTuple):
     unchecked: Tensor
     size: int
@@ -101,4 +114,4 @@ class Shortcut(NamedTuple):
 
 
 Opener = When | Repeat | Across | Each
-Event = Operator | Adopt | Refuse | Opener | End | Find | MakeRoom | InRange | Hashed | Shortcut
+Event = Operator | Adopt | Refuse | Opener | End | Find | MakeRoom | Grown | Carry | InRange | Hashed | Shortcut

@@ -27,7 +27,7 @@ class Dialect(NamedTuple):
 
     check: Callable[[Any, str], object]  # of an operator and its plain name. It raises CannotFuse at an unknown one
     decompositions: Mapping[str, Callable[..., Any]] = DECOMPOSITIONS  # one may decline, by returning NotImplemented
-    in_lanes: bool = True  # whether `across` and `shortcut` are events, and not the plain operators that define them
+    in_lanes: bool = True  # or else in arrays, where `across`, `shortcut` and lists are written in other operators
     widest: float = math.inf  # elements in one result, beyond which recording ends with TooWide
 
 
@@ -38,7 +38,7 @@ class TooWide(Exception):
 def record(batch: Steppable, dialect: Dialect) -> Tape:
     """One step of a batch: LANES learners with one environment each, or one learner with all of its own."""
     tape = Tape(batch.state)
-    token = primitives.twin.set(_Twins(tape, dialect.in_lanes))
+    token = primitives.twin.set((_LaneTwins if dialect.in_lanes else _ArrayTwins)(tape))
     try:
         with Escapes(tape), _Operators(tape, dialect):
             batch.step()
@@ -114,8 +114,8 @@ class _Twins:
 
     idles = False
 
-    def __init__(self, tape: Tape, in_lanes: bool) -> None:
-        self._tape, self._in_lanes = tape, in_lanes
+    def __init__(self, tape: Tape) -> None:
+        self._tape = tape
 
     def accumulate(self, target: Tensor, index: Tensor, amount: Tensor, shared: bool) -> None:
         target.scatter_add_(1, index, amount)  # a kernel has its own ways to keep the order
@@ -132,15 +132,6 @@ class _Twins:
         block(number, going)
         self._tape.note(events.End())
 
-    def across(self, size: int, block: Callable[[Tensor], None], where: Tensor) -> None:
-        if not self._in_lanes:
-            self.when(where, lambda lanes: block(primitives.every_place(size, lanes)))
-            return
-        place = self._blank(where[:, None], torch.int64)
-        self._tape.note(events.Across(size, where, place))
-        block(place)
-        self._tape.note(events.End())
-
     def make_room(self, length: Tensor, tensors: Sequence[Tensor]) -> None:
         self._tape.note(events.MakeRoom([length, *tensors]))
 
@@ -154,9 +145,18 @@ class _Twins:
         self._tape.note(events.Hashed(function, number, constants, result))
         return result
 
+    def _blank(self, like: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+        return self._tape.own(like.new_zeros(like.shape, dtype=dtype), traced=True)
+
+
+class _LaneTwins(_Twins):
+    def across(self, size: int, block: Callable[[Tensor], None], where: Tensor) -> None:
+        place = self._blank(where[:, None], torch.int64)
+        self._tape.note(events.Across(size, where, place))
+        block(place)
+        self._tape.note(events.End())
+
     def shortcut(self, general: Tensor, quick: primitives.Shortcut) -> Tensor:
-        if not self._in_lanes:
-            return general
         either = self._blank(general)
         self._tape.note(events.Shortcut(*quick(), general, either))
         return either
@@ -172,5 +172,43 @@ class _Twins:
         new = [column.to(old[0].dtype) for column in update(keys, where.new_ones(LANES, 1), *old)]
         self._tape.note(events.End(new, primitives.any_nonzero(new)))
 
-    def _blank(self, like: Tensor, dtype: torch.dtype | None = None) -> Tensor:
-        return self._tape.own(like.new_zeros(like.shape, dtype=dtype), traced=True)
+
+class _ArrayTwins(_Twins):
+    """A learner's lanes go through their lists side by side, one entry in each round."""
+
+    def across(self, size: int, block: Callable[[Tensor], None], where: Tensor) -> None:
+        self.when(where, lambda lanes: block(primitives.every_place(size, lanes)))
+
+    def shortcut(self, general: Tensor, quick: primitives.Shortcut) -> Tensor:
+        return general
+
+    def find(self, lists: primitives.Lists, key: Tensor, where: Tensor) -> Tensor:
+        key, where, length = key[:, None].int(), where[:, None], lists.length.clone()
+        place = self._carried(torch.where(where, length, 0).long())
+
+        def compare(number: Tensor, going: Tensor) -> None:
+            place.copy_(torch.where(going & (lists.keys.gather(1, number.long()) == key), number, place))
+
+        self.repeat(torch.where(where, length, 0), compare, False, None)
+        lists.append(place, key, where & (place == length))
+        self._tape.note(events.Grown([lists.length, lists.keys, *lists.columns], lists.size))
+        return place[:, 0]
+
+    def each(self, lists: primitives.Lists, update: primitives.EntryUpdate, where: Tensor) -> None:
+        count, tensors = torch.where(where[:, None], lists.length, 0), [lists.keys, *lists.columns]
+        kept = self._carried(torch.zeros_like(count, dtype=torch.int64))
+
+        def one_entry(number: Tensor, live: Tensor) -> None:
+            keys, *old = (tensor.gather(1, number.long()) for tensor in tensors)
+            new = [column.to(old[0].dtype) for column in update(keys.long(), live, *old)]
+            for tensor, values in zip(tensors, [keys, *new], strict=True):
+                tensor.scatter_(1, kept, torch.where(live, values, tensor.gather(1, kept)))
+            kept.add_(live & primitives.any_nonzero(new))
+
+        self.repeat(count, one_entry, False, None)
+        lists.length.copy_(torch.where(where[:, None], kept, lists.length))
+
+    def _carried(self, first: Tensor) -> Tensor:
+        tensor = self._blank(first).copy_(first)
+        self._tape.note(events.Carry(tensor))
+        return tensor
