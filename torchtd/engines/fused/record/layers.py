@@ -98,8 +98,9 @@ def _from_windows(parts: Tensor, x: Tensor, kernel: Sizes, stride: Sizes, paddin
     padding = _each(padding, len(kernel))
     total = x.new_zeros(*x.shape[:2], *(size + 2 * width for size, width in zip(x.shape[2:], padding, strict=True)))
     windows = _windows(total, kernel, stride, dilation)
+    parts = parts.reshape(windows.shape)
     for place in itertools.product(*map(range, kernel)):
-        windows[:, :, *place].add_(parts.reshape(windows.shape)[:, :, *place])
+        windows[:, :, *place].add_(parts[:, :, *place])
     return _around(total, padding, sign=-1)
 
 
@@ -130,6 +131,39 @@ def _convolution_backward(grad: Tensor, x: Tensor, weight: Tensor, _: Any, *opti
         (grad @ _columns(x, *geometry, groups).flatten(3).mT).sum(0).reshape(weight.shape) if wanted[1] else None,
         grad.sum((0, 3)).ravel() if wanted[2] else None,
     )
+
+
+def _pool_windows(x: Tensor, kernel: Sizes, stride: Sizes, padding: Sizes, dilation: Sizes, outside: float) -> Tensor:
+    """[sample, channel, place in the window, row, column]"""
+    padded = _around(x, _each(padding, 2), value=outside)
+    return _windows(padded, _each(kernel, 2), stride or kernel, dilation).flatten(2, 3)
+
+
+def _max_pool(
+    x: Tensor, kernel: Sizes, stride: Sizes = (), padding: Sizes = (0,), dilation: Sizes = (1,), ceil: bool = False
+) -> Any:
+    if ceil or x.dim() != 4:
+        return NotImplemented
+    best, chosen = _pool_windows(x, kernel, stride, padding, dilation, -math.inf).max(2, keepdim=True)
+    numbers = torch.arange(x[0, 0].numel(), device=x.device).view(1, 1, *x.shape[2:])
+    numbers = _pool_windows(numbers, kernel, stride, padding, dilation, 0).expand(*x.shape[:2], -1, -1, -1)
+    return best[:, :, 0], numbers.gather(2, chosen)[:, :, 0]
+
+
+def _max_pool_backward(grad: Tensor, x: Tensor, *options: Any) -> Tensor:
+    return x.new_zeros(x.shape).flatten(2).scatter_add_(2, options[-1].flatten(2), grad.flatten(2)).view(x.shape)
+
+
+def _average_pool(x: Tensor, kernel: Sizes, stride: Sizes = (), padding: Sizes = (0,), *options: Any) -> Any:
+    if options != (False, True, None)[: len(options)] or x.dim() != 4:  # each window must have the same divisor
+        return NotImplemented
+    return _pool_windows(x, kernel, stride, padding, [1], 0).mean(2)
+
+
+def _average_pool_backward(grad: Tensor, x: Tensor, kernel: Sizes, stride: Sizes, padding: Sizes, *_: Any) -> Tensor:
+    kernel = _each(kernel, 2)
+    shares = (grad / math.prod(kernel))[:, :, None, None].expand(-1, -1, *kernel, -1, -1)
+    return _from_windows(shares, x, kernel, stride or kernel, padding, [1])
 
 
 def _elu(x: Tensor, alpha: float = 1, scale: float = 1, input_scale: float = 1) -> Tensor:
@@ -182,6 +216,10 @@ LAYERS: dict[str, Callable[..., Any]] = {
     "select_backward": _select_backward,
     "convolution": _convolution,
     "convolution_backward": _convolution_backward,
+    "max_pool2d_with_indices": _max_pool,
+    "max_pool2d_with_indices_backward": _max_pool_backward,
+    "avg_pool2d": _average_pool,
+    "avg_pool2d_backward": _average_pool_backward,
     "threshold_backward": lambda grad, x, threshold: torch.where(x <= threshold, 0, grad),
     "leaky_relu": lambda x, slope=0.01: torch.where(x > 0, x, x * slope),
     "leaky_relu_backward": lambda grad, x, slope, _: torch.where(x > 0, grad, grad * slope),
