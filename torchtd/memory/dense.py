@@ -60,7 +60,8 @@ class DenseWeights(Weights):
         with self.only(where):
             state, amount = self.state, self.column(by)
             # The backward pass can scale by the amounts and sum over a learner's rows, with no gradient for each.
-            if self._pending is None and (state.sampling or not self.features.linear):
+            in_backward = state.sampling or (not self.features.linear and (state.shared or self.optimized))
+            if in_backward and self._pending is None:
                 self.note(Term(state.active, amount, visit=(obs, action), gradient=self.slope(obs, action)))
             else:
                 gradient = self.gradient(obs, action)
@@ -108,7 +109,7 @@ class DenseWeights(Weights):
         if term.visit is not None:
             mix = only_rows(term.lanes, by * self._taken(term.visit[1])).view(state.learners, state.envs, -1)  # type: ignore[operator]
             pullback = self._forward(term.visit[0]).pullback
-            return pullback(mix / state.envs if state.envs > 1 else mix)
+            return pullback(mix / state.envs) if state.sampling or not state.shared else pullback(mix) / state.full_envs
         assert term.along is not None
         increment = only_rows(term.lanes, term.along if by is None else by * term.along)
         if state.sampling or not state.shared:
