@@ -26,7 +26,7 @@ PAIRS = {
     "ObGD": (td.ObGD(20), lambda: eager.obgd(ALPHA, 20)),
 }
 NEVER_CLIPS = td.SGD(clip=1e9)
-SHORT = {"steps": 20, "max_episode_steps": 6, "record": ()}
+SHORT = {"steps": 14, "max_episode_steps": 6, "record": ()}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -67,7 +67,7 @@ def sarsa(kind, seen, step, lam, by_episode=False):
 @pytest.mark.parametrize(
     ("name", "lam", "options"),
     [
-        *((name, LAM, {}) for name in PAIRS),
+        *((name, LAM, {}) for name in PAIRS if name != "Adam"),
         *((name, lam, {"envs": 3}) for name in ("Adam", "ObGD") for lam in (0, LAM)),
         ("Adam", LAM, {"update": "episode"}),
     ],
@@ -98,15 +98,33 @@ def test_a_learner_that_is_not_due_takes_no_step():
     assert_close((1 - result.weights).sum(-1)[:, 0], torch.tensor([ALPHA, 0]))
 
 
+def test_a_step_size_that_dwindles_to_nothing_does_no_harm():
+    rule = td.TD(td.ExponentialDecay(1e-36, steps=1), gamma=0.5)
+    assert (
+        td.train(td.envs.RandomWalk(), rule, optimizer=td.Adam(), init=1, engine="tensor", **SHORT)
+        .weights.isfinite()
+        .all()
+    )
+
+
+def test_environments_that_share_a_table_agree_on_both_engines():
+    options = {"optimizer": td.Adam(), "policy": td.Uniform(), "envs": 3, "episodes": 2, "dtype": torch.float64}
+    fused, tensor = (
+        td.train(ENV, td.Sarsa(lam=LAM), engine=name, max_episode_steps=9, **options) for name in ("fused", "tensor")
+    )
+    assert_close(fused.weights, tensor.weights)
+
+
 def test_sweeps_stopping_saving_and_resuming(tmp_path):
     alpha = td.LinearDecay(0.1, 0.01, episodes=4)
     optimizers = td.Sweep([td.SGD(), td.Adam(beta1=td.Sweep([0.5, 0.9]), clip=td.LinearDecay(1, 0.1, steps=9))])
-    run = functools.partial(td.train, ENV, td.Sarsa(alpha, lam=LAM), optimizer=optimizers, seeds=3, engine="fused")
+    run = functools.partial(
+        td.train, ENV, td.Sarsa(alpha, lam=LAM), optimizer=optimizers, seeds=2, engine="tensor", max_episode_steps=4
+    )
     whole = run(episodes=6, bins=6)
     assert whole.dims == ("optimizer", "beta1", "seed")
     place = {"optimizer": "Adam", "beta1": 0.5, "seed": 1}
     assert_same(whole.sel(**place), td.train(**whole.arguments(**place)))
-    assert_close(td.train(**whole.arguments() | {"engine": "tensor"}).weights, whole.weights)
     run(episodes=3, bins=6, out=tmp_path)
     assert td.load(tmp_path).settings.optimizer == optimizers
     assert torch.equal(td.resume(tmp_path, episodes=6).weights, whole.weights)

@@ -90,6 +90,12 @@ def test_qrc_follows_the_equations():
     assert_close(result.extra["h"][0, :-STATISTICS], theta)
 
 
+@pytest.mark.parametrize(("rule", "optimizer"), [(td.StreamQ(0.25), Intentional()), (QRC(0.01), None)])
+def test_the_scripts_run_compiled(rule, optimizer):
+    run = functools.partial(td.train, POLE, rule, optimizer=optimizer, dtype=torch.float64, **OPTIONS | {"steps": 20})
+    assert_close(run(engine="fused").weights, run(engine="tensor").weights)
+
+
 def test_environments_share_their_statistics_until_each_stops():
     options = OPTIONS | {"steps": None, "episodes": 1, "max_episode_steps": None, "envs": 3}
     result, seen = spied(POLE, td.StreamQ(), **options)

@@ -62,10 +62,8 @@ def _add_fields_of_parts(parser: Parser, given: dict[str, str], roles: Sequence[
         flags, short = [flag_of(*key)], _short_flag(key)
         rivals = [flag_of(*other) for other in fields if _short_flag(other) == short]
         parser.hints[short] = f"could mean {' or '.join(rivals)}"
-        is_favoured = key in (
-            ("rule", "gamma"),
-            ("rule", "rule", "gamma"),
-        )  # a rule's discount overrides the environment's
+        # A rule's discount overrides the environment's.
+        is_favoured = key in (("rule", "gamma"), ("rule", "rule", "gamma"))
         if short not in parser.flags and (len(rivals) == 1 or is_favoured):
             flags.insert(0, short)
         _add_field(parser, field, flags, ".".join(key), groups[title])

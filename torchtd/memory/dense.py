@@ -107,9 +107,10 @@ class DenseWeights(Weights):
             factor = state.spread(factor, state.envs)
             by = factor if by is None else by * factor
         if term.visit is not None:
-            mix = only_rows(term.lanes, by * self._taken(term.visit[1])).view(state.learners, state.envs, -1)  # type: ignore[operator]
-            pullback = self._forward(term.visit[0]).pullback
-            return pullback(mix / state.envs) if state.sampling or not state.shared else pullback(mix) / state.full_envs
+            (obs, action), rows = term.visit, state.envs
+            mix = only_rows(term.lanes, self._taken(action) * by).view(state.learners, rows, -1)
+            pullback = self._forward(obs).pullback
+            return pullback(mix) / rows if state.shared and factor is None else pullback(mix / rows)
         assert term.along is not None
         increment = only_rows(term.lanes, term.along if by is None else by * term.along)
         if state.sampling or not state.shared:

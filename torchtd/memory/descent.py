@@ -74,7 +74,7 @@ class Optimized(Descent):
         if self.present is None:
             raise SettingError("under an optimizer, a rule may add to weights only in its update()")
         state, (optimizer, alpha) = self._state, self.present
-        inverse = torch.where(alpha > 0, 1 / alpha, 0)
+        inverse = torch.where(alpha > negligible(state.dtype), 1 / alpha, 0)
         direction, shrink = total(inverse), None
         optimizer = state.spread(optimizer, 1, lambda number: number[:, None])
         if optimizer.clip is not None:

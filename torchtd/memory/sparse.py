@@ -47,9 +47,8 @@ class SparseWeights(Weights):
         if state.sampling:
             with self.only(where):
                 index = self.index(obs, action)
-                state.accumulate(
-                    self.increments, index, only_rows(state.active, amount / state.envs).expand(index.shape)
-                )
+                mean = only_rows(state.active, amount / state.envs)
+                state.accumulate(self.increments, index, mean.expand(index.shape))
         else:
             self._add(obs, action, amount, where, share)
         if self.steps_now:

@@ -155,9 +155,8 @@ class LogReader:
         pass
 
     def _row(self, clock: Clock) -> Tensor:
-        return (self._first + clock.steps.get()).clamp(
-            max=len(self._log.obs) - 1
-        )  # a lane that has stopped still reads
+        """A lane that has stopped still reads one."""
+        return (self._first + clock.steps.get()).clamp(max=len(self._log.obs) - 1)
 
 
 def _widened(column: Tensor) -> Tensor:

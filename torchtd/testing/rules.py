@@ -36,8 +36,8 @@ def check_rule(
     *,
     policy: Policy | None = None,
     features: Features | None = None,
-    optimizer: Optimizer | None = None,
     fused: bool = True,
+    optimizer: Optimizer | None = None,
 ) -> None:
     """Train a few learners briefly, and raise `BrokenContract` with the first fault that shows.
 
