@@ -1,7 +1,6 @@
 """What the fused engine does on any device: lower the step, and find or build a kernel that can be trusted."""
 
 import contextlib
-import math
 from collections.abc import Callable, Hashable
 from typing import Any, Generic, TypeVar
 
@@ -146,9 +145,9 @@ class FusedEngine(Generic[Lowered]):
 class LaneEngine(FusedEngine[Program]):
     """The lane form, which has its vectors across environments and learners."""
 
-    def __init__(self, miniature: Miniature, widest: float = math.inf) -> None:
-        """Raises TooWide if an operator gives more than `widest` elements for each lane."""
-        super().__init__(miniature, Dialect(lowering_for, widest=LANES * widest), (LANES, 1), (3, 3))
+    def __init__(self, miniature: Miniature, widest: int | None = None) -> None:
+        """Raises TooWide at a step that is wider than `widest`."""
+        super().__init__(miniature, Dialect(lowering_for, widest=widest), (LANES, 1), (3, 3))
 
     def lower(self, example: Steppable, tape: Tape) -> tuple[Program, list[int]]:
         return lower_step(example, tape)

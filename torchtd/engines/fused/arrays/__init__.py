@@ -6,6 +6,7 @@ decompositions  writes long reductions and scans in simpler operators, as the st
 places          positions in an array, as linear functions of a loop's counters
 graph           the step as nodes, each of which defines an array once
 storages        says which node each tensor is a view of
+products        lays out the operands of a matrix product
 operators       turns each family of torch's operators into nodes
 lower           follows the tape to a graph
 storing         chooses the nodes that are kept in memory

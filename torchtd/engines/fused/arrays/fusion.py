@@ -73,7 +73,7 @@ def _join_last(groups: list[Group], alone: Collection[Node]) -> None:
 
 def _suit(first: Group, second: Group, alone: Collection[Node]) -> bool:
     nodes = first.nodes + second.nodes
-    if nodes[0].points != nodes[-1].points or any(node in alone or _is_scatter(node) for node in nodes):
+    if nodes[0].points != nodes[-1].points or any(node in alone or _stays_alone(node) for node in nodes):
         return False
     sums = {(node.shape, node.kind.target) for node in nodes if isinstance(node.kind, graph.Reduce)}
     touched = _both(first.touched, second.touched)
@@ -81,8 +81,8 @@ def _suit(first: Group, second: Group, alone: Collection[Node]) -> bool:
     return shares and len(sums) <= 1 and all(touched[buffer] for buffer in first.clashes(second))
 
 
-def _is_scatter(node: Node) -> bool:
-    return isinstance(node.kind, graph.Write) and not writes_aligned(node)
+def _stays_alone(node: Node) -> bool:
+    return not writes_aligned(node) if isinstance(node.kind, graph.Write) else node.kind == graph.Map(graph.pack)
 
 
 def _both(first: Touched, second: Touched) -> Touched:

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from torchtd.engines.fused.arrays.places import Misfit, Place, Shape, coordinates, dense, merged, part_of
+from torchtd.engines.fused.arrays.places import LANES, Misfit, Place, Shape, coordinates, dense, merged, part_of
 from torchtd.engines.fused.ir import kinds
 from torchtd.engines.fused.ir.kinds import Arithmetic
 from torchtd.engines.fused.ir.program import INT32, Program, Value
@@ -183,7 +183,7 @@ def copy(value: Value) -> Value:
 
 
 def pack(value: Value) -> Value:
-    """A copy that is made for its layout, and so is always stored."""
+    """A copy that is made for its layout, and so is always stored, by a loop of its own."""
     return value
 
 
@@ -237,6 +237,8 @@ class Graph:
             for value, view in zip(inputs, operands, strict=True):
                 if value.same(result):
                     return view
+        if any(isinstance(op.kind, kinds.Function) for op in program.ops):
+            operands = tuple(self.copied(view, pack) if _is_ragged(view) else view for view in operands)
         # Nothing is computed twice along an axis that every operand is broadcast over.
         varied = [size if any(view.place.strides[axis] for view in operands) else 1 for axis, size in enumerate(shape)]
         node = self._loop(Map(function), varied, result.dtype, operands)
@@ -264,7 +266,7 @@ class Graph:
         shape = tuple(1 if axis in axes else size for axis, size in enumerate(view.shape))
         for axis in axes if how in ("amax", "amin") else ():
             view = view if view.place.strides[axis] else view.selected(axis, 0)  # repeats change no extreme
-        return view if shape == view.shape else View(self._reduce(how, view, dense(shape)), shape, dense(shape))
+        return view if shape == view.shape else View(self.reduce_to(how, view, dense(shape)), shape, dense(shape))
 
     def lookup(self, table: View, shift: View) -> View:
         if isinstance(table.node.kind, Fill):
@@ -308,10 +310,11 @@ class Graph:
                     return self.copied(view).node
                 target = view._replace(place=dense(view.shape)).picked(axes).place.at(found, len(node.shape))
                 source, place = node.operands[0]
-                return self._reduce(node.kind.how, View(source, node.shape, place), target)
+                return self.reduce_to(node.kind.how, View(source, node.shape, place), target)
         return self.copied(view).node
 
-    def _reduce(self, how: str, view: View, target: Place) -> Node:
+    def reduce_to(self, how: str, view: View, target: Place) -> Node:
+        """`target` says which element of the result each element of the view goes to."""
         shape, (target, place) = merged(view.shape, [target, view.place])
         node = self._node(Reduce(how, target), shape, view.dtype, (Operand(view.node, place),))
         if how in ("amax", "amin"):
@@ -340,6 +343,14 @@ def _stand_in(program: Program, number: int, node: Node) -> Value:
     if isinstance(node.kind, Fill):
         return program.const(node.kind.number, node.dtype)
     return program.assume_below(program.op(kinds.Get(number, 0), node.dtype), node.ceiling)
+
+
+def _is_ragged(view: View) -> bool:
+    """Whether it is computed in many short rows, for which a loop needs vectors too wide to hold a long function."""
+    node = view.node
+    is_whole = math.prod(view.shape) == node.points > LANES**2
+    has_short_rows = len(node.shape) > 1 and node.shape[-1] < LANES and LANES % node.shape[-1] > 0
+    return isinstance(node.kind, Map) and is_whole and has_short_rows
 
 
 def _cost(kind: kinds.Kind) -> int:

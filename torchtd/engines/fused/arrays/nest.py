@@ -12,7 +12,7 @@ import torch
 from torchtd.engines.fused.arrays import tiles, vectors
 from torchtd.engines.fused.arrays.graph import Buffer
 from torchtd.engines.fused.arrays.loops import Element, Loop, Output, identity
-from torchtd.engines.fused.arrays.places import Place, Shape, dense
+from torchtd.engines.fused.arrays.places import LANES, Place, Shape, dense
 from torchtd.engines.fused.ir import kinds
 from torchtd.engines.fused.ir.kinds import Arithmetic
 from torchtd.engines.fused.ir.program import Op, Program
@@ -147,7 +147,7 @@ class Nest:
             case kinds.Const(bits):
                 return literal(op.dtype, bits, 1)
             case kinds.Function():
-                pieces = [range(start, min(start + tiles.LANES, width)) for start in range(0, width, tiles.LANES)]
+                pieces = [range(start, min(start + LANES, width)) for start in range(0, width, LANES)]
                 slices = ([vectors.picked(code, arg, piece) for arg in args] for piece in pieces)
                 call = libm.inline if self._is_long else libm.call
                 return vectors.joined(code, [call(code, op.kind, *each) for each in slices])

@@ -9,8 +9,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchtd.engines.fused.arrays.graph import View, pack
+from torchtd.engines.fused.arrays.graph import View
 from torchtd.engines.fused.arrays.places import Place, Shape
+from torchtd.engines.fused.arrays.products import product
 from torchtd.engines.fused.arrays.storages import Storages, place_of, storage_order
 from torchtd.engines.fused.ir.program import BOOL, INT32, Value
 from torchtd.engines.fused.lower import indexing, scalar_ops
@@ -19,7 +20,6 @@ from torchtd.engines.fused.lower.shadow import INDEX_ERROR
 from torchtd.engines.fused.record.tape import tensors_in
 
 SHORT = 8  # a reduction or a scan over no more elements is written out, as in the lane form
-NARROW = 8  # a product with fewer columns has its vectors along another axis
 
 
 @dataclasses.dataclass
@@ -128,18 +128,11 @@ def _scan(call: Call) -> Sequence[View]:
 
 
 def _product(call: Call) -> Sequence[View]:
-    """A sum over a node of all the products, which is never stored."""
-    graph, left, right = call.storages.graph, call.view(call.args[0]), call.view(call.args[1])
+    left, right = call.view(call.args[0]), call.view(call.args[1])
     left = left.picked({1: [None, None, 0], 2: [None, 0, 1], 3: [0, 1, 2]}[len(left.shape)])
     right = right.picked({1: [None, 0, None], 2: [None, 0, 1], 3: [0, 1, 2]}[len(right.shape)])
-    (_, rows, inner), columns = left.shape, right.shape[2]
-    # Vectors run along the columns of `right`, or for few rows along the inner axis, which spares a transposition.
-    along_inner = left.place.strides[2] == right.place.strides[1] == 1 and inner > 3 * rows
-    if right.place.strides[2] > 1 and columns >= NARROW and min(rows, inner) > 1 and not along_inner:
-        right = graph.copied(right, pack)
-    terms = graph.map(Value.__mul__, left.picked([0, 1, 2, None]), right.picked([0, None, 1, 2]))
-    kept = {"bmm": [0, 1, 3], "mm": [1, 3], "mv": [1], "dot": []}[call.name]
-    return [graph.reduce("sum", terms, [2]).picked(kept)]
+    kept = {"bmm": [0, 1, 2], "mm": [1, 2], "mv": [1], "dot": []}[call.name]
+    return [product(call.storages.graph, left, right).picked(kept)]
 
 
 def _cat(call: Call) -> Sequence[View]:

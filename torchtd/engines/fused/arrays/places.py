@@ -11,6 +11,8 @@ from typing import NamedTuple
 
 Shape = tuple[int, ...]
 
+LANES = 16  # of a vector, on any processor
+
 
 class Place(NamedTuple):
     """offset + Σ stride · counter. A counter that takes only one value has the stride 0."""

@@ -11,11 +11,10 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from torchtd.engines.fused.arrays.loops import Element, Loop
-from torchtd.engines.fused.arrays.places import Shape
+from torchtd.engines.fused.arrays.places import LANES, Shape
 from torchtd.engines.fused.ir import kinds
 from torchtd.engines.fused.llvm.compiler import Registers
 
-LANES = 16
 REGISTER = 8  # lanes, as the estimates of cost count them
 GAP = 4  # elements this near to each other are loaded together, with those between them
 SMALL_BODY = 6  # operations

@@ -1,6 +1,5 @@
 """Runs a compiled step on every core, in place on the batch's tensors."""
 
-import math
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor, wait
 
@@ -77,7 +76,7 @@ class _OnThreads(FusedEngine):
 
 
 class CpuEngine(_OnThreads, LaneEngine):
-    def __init__(self, miniature: Miniature, learners: int, envs: int, widest: float = math.inf) -> None:
+    def __init__(self, miniature: Miniature, learners: int, envs: int, widest: int | None = None) -> None:
         self._learners, self._envs = learners, envs
         super().__init__(miniature, widest)
 

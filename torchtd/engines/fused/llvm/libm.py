@@ -201,14 +201,16 @@ def _quarter_turns(x: Number) -> tuple[Number, Number]:
     code, spare = x.code, 10 if x.value.element == F32 else 20
     real, _ = (x * (2 / math.pi)).nearest()
     rest = functools.reduce(lambda x, piece: x - real * piece, _pieces(_half_pi(), x.format.digits + 1 - spare, 4), x)
-    cells, large = [code.cell(part.value.type, part.value) for part in (rest, real)], (x > 2**spare) & (x < math.inf)
-    with code.only_if(large.any(), rarely=True), code.each_lane(large.value) as lane:
-        element = x.value.element
-        pair = _outlined(code, "reduce", _large_reduced, vector(element, 2), code.lane(x.value, lane))
-        for place, cell in enumerate(cells):
-            code.store(code.lane(pair, place), code.offset(element, cell, lane))
-    rest, real = (Number(code, code.load(x.value.type, cell)) for cell in cells)
-    return rest, real.nearest()[1]
+    results = [Cell(rest), Cell(real)]
+    with code.only_if((x > 2**spare).any(), rarely=True):
+        element, cells = x.value.element, [code.cell(part.value.type, part.value) for part in (rest, real)]
+        with code.each_lane(((x > 2**spare) & (x < math.inf)).value) as lane:
+            pair = _outlined(code, "reduce", _large_reduced, vector(element, 2), code.lane(x.value, lane))
+            for place, cell in enumerate(cells):  # these are indexed, and so cannot be kept in registers
+                code.store(code.lane(pair, place), code.offset(element, cell, lane))
+        for result, cell in zip(results, cells, strict=True):
+            result.set(Number(code, code.load(x.value.type, cell)))
+    return results[0].get(), results[1].get().nearest()[1]
 
 
 def _sine_at(rest: Number, quarters: Number) -> Number:

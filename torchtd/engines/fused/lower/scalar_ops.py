@@ -137,7 +137,8 @@ def power_of_number(base: Value, exponent: Value) -> Value:
 
 
 def lerp(a: Value, b: Value, weight: Value) -> Value:
-    return (absolute(weight) < 0.5).select(a + weight * (b - a), b - (b - a) * (a.like(1) - weight))
+    near = absolute(weight) < 0.5  # torch starts from the nearer end
+    return near.select(a, b) + near.select(weight, -(a.like(1) - weight)) * (b - a)
 
 
 def nan_to_num(x: Value, nan: Value | None = None, posinf: Value | None = None, neginf: Value | None = None) -> Value:

@@ -17,11 +17,10 @@ from torch import Tensor
 from torchtd.engines.fused.ir import kinds
 from torchtd.engines.fused.ir.program import DTYPES, INT32, Array, Program, Rows, Value
 from torchtd.engines.fused.lower.stores import Carried, Pointer, Registers, Term
-from torchtd.engines.fused.record.tape import LANES, UNROLL_LIMIT, address, whole_storage
+from torchtd.engines.fused.record.tape import LANES, REGISTER_LIMIT, UNROLL_LIMIT, address, whole_storage
 from torchtd.errors import CannotFuse
 from torchtd.ops.state import State
 
-REGISTER_LIMIT = 32  # state with no more elements than this per lane lives in loop variables
 INLINE_LIMIT = 8  # a constant table this small is looked up by selects, not by a load
 
 INDEX_ERROR = "an index in the env, rule or policy is out of range; engine='tensor' shows where"

@@ -1,7 +1,6 @@
 """Runs a step once, and puts its tensor operators and primitives on a tape."""
 
 import functools
-import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -13,12 +12,12 @@ from torchtd.engines.fused.record import events
 from torchtd.engines.fused.record.decompositions import DECOMPOSITIONS
 from torchtd.engines.fused.record.escapes import Escapes
 from torchtd.engines.fused.record.tape import LANES, Tape, tensors_in, whole_storage
+from torchtd.engines.fused.record.width import Width
 from torchtd.engines.purity import OperatorMode
 from torchtd.errors import CannotFuse
 from torchtd.ops import primitives
 
 UNINITIALISED = frozenset({"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided"})
-BY_INDEX = frozenset({"scatter", "scatter_add", "index_put", "index_add"})  # they touch little of their result
 IGNORES_VALUES = UNINITIALISED | {"zeros_like", "ones_like", "full_like", "new_zeros", "new_ones", "new_full"}
 
 
@@ -28,19 +27,16 @@ class Dialect(NamedTuple):
     check: Callable[[Any, str], object]  # of an operator and its plain name. It raises CannotFuse at an unknown one
     decompositions: Mapping[str, Callable[..., Any]] = DECOMPOSITIONS  # one may decline, by returning NotImplemented
     in_lanes: bool = True  # or else in arrays, where `across`, `shortcut` and lists are written in other operators
-    widest: float = math.inf  # elements in one result, beyond which recording ends with TooWide
-
-
-class TooWide(Exception):
-    pass
+    widest: int | None = None  # as `Width` counts it. Beyond this, recording ends with TooWide
 
 
 def record(batch: Steppable, dialect: Dialect) -> Tape:
     """One step of a batch: LANES learners with one environment each, or one learner with all of its own."""
     tape = Tape(batch.state)
+    width = None if dialect.widest is None else Width(batch.state, dialect.widest)
     token = primitives.twin.set((_LaneTwins if dialect.in_lanes else _ArrayTwins)(tape))
     try:
-        with Escapes(tape), _Operators(tape, dialect):
+        with Escapes(tape), _Operators(tape, dialect, width):
             batch.step()
     except CannotFuse as error:
         tape.note(events.Refuse(str(error)))
@@ -50,9 +46,9 @@ def record(batch: Steppable, dialect: Dialect) -> Tape:
 
 
 class _Operators(OperatorMode):
-    def __init__(self, tape: Tape, dialect: Dialect) -> None:
+    def __init__(self, tape: Tape, dialect: Dialect, width: Width | None) -> None:
         super().__init__()
-        self._tape, self._dialect = tape, dialect
+        self._tape, self._dialect, self._width = tape, dialect, width
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         tape, kwargs = self._tape, kwargs or {}
@@ -69,13 +65,16 @@ class _Operators(OperatorMode):
         changes = isinstance(target, Tensor) and target.numel() > 0
         if changes and not tape.may_change(target):
             raise CannotFuse(f"{func} changes a tensor that is not part of the learner's state")
-        traced = name not in IGNORES_VALUES and any(map(tape.is_traced, tensors_in([*args, *kwargs.values()])))
+        operands = tensors_in([*args, *kwargs.values()])
+        traced = name not in IGNORES_VALUES and any(map(tape.is_traced, operands))
         if traced and name in self._dialect.decompositions and "out" not in kwargs:
             with self:
                 result = self._dialect.decompositions[name](*args, **kwargs)
                 if result is not NotImplemented:
                     return args[0].copy_(result) if in_place else result
         if traced:
+            if self._width:
+                self._width.note(name, operands, tape.in_branch)
             self._dialect.check(func, name)  # before an unknown operator can fail on the example's numbers
         if traced and changes and not tape.is_traced(target):
             before = tape.own(whole_storage(target).clone(), traced=False)
@@ -87,8 +86,6 @@ class _Operators(OperatorMode):
         traced = traced and outputs[0].numel() > 0
         for output in outputs:
             tape.own(output, traced)
-        if traced and name not in BY_INDEX and outputs[0].numel() > self._dialect.widest:
-            raise TooWide
         if traced:
             tape.note(events.Operator(func, name, args, kwargs, in_place, result))
         return result
@@ -175,6 +172,15 @@ class _LaneTwins(_Twins):
 
 class _ArrayTwins(_Twins):
     """A learner's lanes go through their lists side by side, one entry in each round."""
+
+    def accumulate(self, target: Tensor, index: Tensor, amount: Tensor, shared: bool) -> None:
+        """Where each lane adds to every entry in turn, this is a sum over the lanes."""
+        size = target.shape[1]
+        in_turn = not self._tape.is_traced(index) and index.dim() == 2 and index.shape[1] % size == 0
+        if in_turn and (index.reshape(-1, size) == torch.arange(size)).all():
+            target += amount.reshape(len(target), -1, size).sum(1)
+        else:
+            super().accumulate(target, index, amount, shared)
 
     def across(self, size: int, block: Callable[[Tensor], None], where: Tensor) -> None:
         self.when(where, lambda lanes: block(primitives.every_place(size, lanes)))

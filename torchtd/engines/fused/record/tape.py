@@ -17,6 +17,7 @@ from torchtd.ops.state import State
 
 LANES = 2  # recorded side by side, which shows whether one reads the other
 UNROLL_LIMIT = 1024  # elements per lane in one operator
+REGISTER_LIMIT = 32  # state with no more elements than this per lane lives in loop variables
 SMALL = LANES * UNROLL_LIMIT
 
 
@@ -42,6 +43,7 @@ class Tape:
         self._slots = len(state.slots)
         self._uses: list[Tensor] = []  # each constant, each time that the step uses it
         self._storages: list[tuple[int, int]] = []  # the number and the length of the storage of each of those
+        self._open: list[type] = []  # the kinds of the scopes around the next event
         self._frozen: set[int] = set()  # the copies of constants that the step itself made
         self._made: dict[int, Tensor] = {}  # held, so that no storage's address is used twice
 
@@ -66,6 +68,10 @@ class Tape:
             for ours, theirs in zip(self._uses, other._uses, strict=True)
         )
 
+    @property
+    def in_branch(self) -> bool:
+        return events.When in self._open
+
     def is_traced(self, tensor: Tensor) -> bool:
         """Whether the tensor depends on the state. Anything else is a constant."""
         return address(tensor) in self._numbers and tensor.numel() > 0
@@ -82,6 +88,10 @@ class Tape:
 
     def note(self, event: events.Event) -> None:
         self._form.append(type(event))
+        if isinstance(event, events.Opener):
+            self._open.append(type(event))
+        elif isinstance(event, events.End):
+            self._open.pop()
         self.events.append(type(event)(*self._held(event)))
 
     def __str__(self) -> str:
