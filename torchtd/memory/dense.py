@@ -107,6 +107,7 @@ class DenseWeights(Weights):
             factor = state.spread(factor, state.envs)
             by = factor if by is None else by * factor
         if term.visit is not None:
+            assert by is not None
             (obs, action), rows = term.visit, state.envs
             mix = only_rows(term.lanes, self._taken(action) * by).view(state.learners, rows, -1)
             pullback = self._forward(obs).pullback

@@ -104,6 +104,8 @@ class State:
         """Within the block, each learner has this many lanes, which are active if it has one among `lanes` now."""
         self.require_all_envs()
         active = None if lanes is None else self.spread(self.any(lanes), rows)
+        if active is not None and active.is_cpu and not primitives.twin.get() and active.all():
+            active = None  # tensor code would mask each pass over the weights for nothing
         with self._grouped(rows, active, True):
             yield
 
