@@ -13,7 +13,6 @@ from torchtd.memory.buffer import Buffer
 
 POLE, MDP, NET = td.envs.CartPole(), random_mdp(3, states=5, gamma=0.9), td.MLP((8, 6), norm=True)
 ROWS = torch.randn(5, 4, dtype=torch.float64, generator=torch.Generator().manual_seed(0))
-FUSED = "tensor"
 EXPLORING = td.EpsilonGreedy(0.5)
 PACE = {"buffer": 20, "every": 2, "warmup": 5, "refresh": 7, "tau": 1.0}
 
@@ -33,7 +32,7 @@ def watched(monkeypatch):
 
     def train(env, rule, **options):
         options = {"policy": EXPLORING, "steps": 48, "max_episode_steps": 11} | options
-        fused = td.train(env, rule, engine=FUSED, dtype=torch.float64, **options)
+        fused = td.train(env, rule, engine="fused", dtype=torch.float64, **options)
         batches, take = [], Buffer.take
 
         def noted(buffer, rows, name):
@@ -147,7 +146,7 @@ def test_an_environment_that_has_stopped_adds_nothing_to_a_rollout():
 )
 def test_a_learner_has_the_same_bits_alone_in_a_sweep_and_across_a_resume(rule, swept, tmp_path):
     network = td.MLP((4,), inputs="running")
-    options = {"features": network, "policy": EXPLORING, "envs": 2, "record": [], "engine": FUSED}
+    options = {"features": network, "policy": EXPLORING, "envs": 2, "record": [], "engine": "fused"}
     rule, last = dataclasses.replace(rule, reward_scale="running"), {name: values[-1] for name, values in swept.items()}
     sweep = dataclasses.replace(rule, **{name: td.Sweep(values) for name, values in swept.items()})
     td.train(POLE, sweep, seeds=2, steps=23, out=tmp_path, **options)
