@@ -37,7 +37,7 @@ class DQN(Replaying):
     alpha: Setting = setting(5e-4, low=0, help="step size")
     buffer: int = size_field("buffer", 50_000)
     batch: int = size_field("batch", 64)
-    every: Setting = period_field("every", 4)
+    every: Setting = period_field("every", 8)
     warmup: Setting = period_field("warmup", 0)
     refresh: Setting = period_field("refresh", 500)
     double: bool = option(False, "let the network, and not its target, choose the next action", kw_only=True)
