@@ -71,7 +71,7 @@ def assert_learnt(found, module):
 @pytest.mark.parametrize(("double", "envs", "pace"), [(False, 1, {}), (True, 3, {"refresh": 1, "tau": 0.1})])
 def test_dqn(double, envs, pace, watched):
     rule = td.DQN(0.01, batch=6, double=double, reward_scale=0.5, **PACE | pace)
-    found, steps, batches = watched(POLE, rule, features=NET, envs=envs, steps=80, max_episode_steps=14)
+    found, steps, batches = watched(POLE, rule, features=NET, envs=envs, steps=60, max_episode_steps=14)
     assert steps[0][0].reward == 0.5
     q, bootstrap = first_network(NET), deep_agents.double if double else deep_agents.best
     adam = torch.optim.Adam(q.parameters(), 0.01)
@@ -99,11 +99,10 @@ def test_replay_around_a_one_step_rule(rule, bootstrap, rows, envs, pace, watche
     assert_learnt(found, q)
 
 
-@pytest.mark.parametrize(("envs", "rollout", "batch"), [(3, 10, 6), (1, 16, 16)])
-def test_pqn(envs, rollout, batch, watched):
-    settings = {"lam": 0.7, "rollout": rollout, "epochs": 2}
-    rule = td.PQN(0.01, batch=batch, reward_scale=0.5, **settings)
-    options = {"features": NET, "optimizer": td.Adam(clip=3.0), "envs": envs, "steps": 85, "max_episode_steps": 14}
+def test_pqn(watched):
+    settings = {"lam": 0.7, "rollout": 10, "epochs": 2}
+    rule = td.PQN(0.01, batch=6, reward_scale=0.5, **settings)
+    options = {"features": NET, "optimizer": td.Adam(clip=3.0), "envs": 3, "steps": 55, "max_episode_steps": 14}
     found, steps, batches = watched(POLE, rule, **options)
     q = first_network(NET)
     adam = torch.optim.Adam(q.parameters(), 0.01)

@@ -20,6 +20,7 @@ EXPERIMENTS = {
     "random-walk": "Sutton (1988), figures 3, 4 and 5: TD(λ) on 100 sets of ten five-state walks",
     "batch-ab": "Sutton & Barto, example 6.4: batch TD and batch Monte Carlo disagree on eight episodes",
     "racetrack": "a million episodes of Q-learning, then Q-learning, Sarsa and Monte Carlo against the optimum",
+    "classic-control": "DQN and PQN on CartPole, Acrobot and the mountain car, beside CleanRL's scores",
     "example-6.2": "TD(0) and Monte Carlo on the five-state walk",
     "figure-6.2": "batch TD(0) and batch Monte Carlo on the five-state walk",
     "example-6.5": "Sarsa on the windy gridworld",
@@ -42,7 +43,13 @@ EXPERIMENTS = {
     "figure-12.10": "Sarsa(λ) with replacing traces on the mountain car",
     "figure-12.11": "Sarsa(λ) with four kinds of trace on the mountain car",
 }
-MODULES = {"random-walk": "sutton_1988", "batch-ab": "batch_ab", "racetrack": "racetrack"}  # of those without a number
+# Of those without a number
+MODULES = {
+    "random-walk": "sutton_1988",
+    "batch-ab": "batch_ab",
+    "racetrack": "racetrack",
+    "classic-control": "classic_control",
+}
 
 
 def find(name: str) -> Callable[[Path, bool | None], Tables]:
