@@ -150,6 +150,7 @@ def test_a_learner_has_the_same_bits_alone_in_a_sweep_and_across_a_resume(rule, 
     sweep = dataclasses.replace(rule, **{name: td.Sweep(values) for name, values in swept.items()})
     td.train(POLE, sweep, seeds=2, steps=23, out=tmp_path, **options)
     resumed = td.resume(tmp_path, steps=50)
+    assert torch.equal(resumed.weights, td.train(POLE, sweep, seeds=2, steps=50, **options).weights)
     alone = td.train(POLE, dataclasses.replace(rule, **last), seeds=[1], steps=50, **options)
     assert torch.equal(resumed.sel(**last).weights[1], alone.weights[0])
     assert td.load(tmp_path).settings.rule == sweep

@@ -34,7 +34,11 @@ def pqn() -> dict[str, Any]:
     run = exploring(envs=4)
     rule = td.PQN(td.LinearDecay(ALPHA, 0, steps=run["steps"]), GAMMA, lam=0.65, rollout=128, batch=128, epochs=4)
     # CleanRL clips the gradient of δ² at 10, and ours is that of ½δ².
-    return {"rule": rule, "features": td.MLP(hidden=HIDDEN, norm=True, init="orthogonal"), "optimizer": td.Adam(clip=5)} | run
+    return {
+        "rule": rule,
+        "features": td.MLP(hidden=HIDDEN, norm=True, init="orthogonal"),
+        "optimizer": td.Adam(clip=5),
+    } | run
 
 
 def exploring(envs: int) -> dict[str, Any]:

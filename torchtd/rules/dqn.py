@@ -7,7 +7,6 @@ from torchtd.config.checks import check_flag
 from torchtd.config.component import option, setting
 from torchtd.config.sweep import Setting
 from torchtd.features import MLP
-from torchtd.memory.weights import Weights
 from torchtd.optimizers import Adam
 from torchtd.policies import draw, greedy
 from torchtd.rules.base import Defaults, Rule, Transition
@@ -20,9 +19,8 @@ from torchtd.rules.replay import Lagged, Replaying, period_field, size_field
 class _Double(QLearning):
     """The network chooses the next action, and its target network values it. van Hasselt, Guez and Silver (2016)."""
 
-    def bootstrap(self, t: Transition, values: Weights | Lagged) -> Tensor:
-        online = values.online if isinstance(values, Lagged) else values
-        return values.read(t.next_obs, draw(greedy(online.read_all(t.next_obs)), t.noise))
+    def bootstrap(self, t: Transition, values: Lagged) -> Tensor:  # type: ignore[override]
+        return values.read(t.next_obs, draw(greedy(values.online.read_all(t.next_obs)), t.noise))
 
 
 PLAIN, DOUBLE = QLearning(), _Double()

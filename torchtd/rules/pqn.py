@@ -65,9 +65,8 @@ class PQN(RewardScaled):
     def update(self, t: Transition, values: Weights, steps: Buffer, batch: Minibatch, repeat: Repeat) -> None:
         place, minibatches = steps.count % self.rollout, self.rollout * values.state.envs // self.batch
         best = values.read_all(t.obs).amax(1)  # the policy has just read it, and it serves the step before
-        steps.append(
-            obs=t.obs, action=t.action, best=best, discount=torch.where(t.done, 0, t.discount), target=t.reward
-        )
+        discount = torch.where(t.done, 0, t.discount)  # of the steps that follow in the rollout
+        steps.append(obs=t.obs, action=t.action, best=best, discount=discount, target=t.reward)
         full = steps.at_multiple(self.rollout)
 
         def bootstrap(cut: Tensor) -> None:
@@ -80,8 +79,9 @@ class PQN(RewardScaled):
             steps.write(now, target=steps.read(now, "target") + steps.read(now, "discount") * ahead)
 
         def learn(number: Tensor) -> None:
-            (noise, member), number = for_samples(t.noise, values.state, self.batch), batch.spread(number)
-            rows = shuffled(number % minibatches, member, minibatches, self.batch, noise.branch(number // minibatches))
+            noise, member = for_samples(t.noise, values.state, self.batch)
+            epoch, group = batch.spread(number // minibatches), batch.spread(number % minibatches)
+            rows = shuffled(group, member, minibatches, self.batch, noise.branch(epoch))
             obs, action, target = (steps.take(rows, name) for name in ("obs", "action", "target"))
             action, alpha = action.long(), batch.spread(self.alpha)
             whole = steps.of_env(rows // self.rollout, full)  # an environment may have stopped within the rollout

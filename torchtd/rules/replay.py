@@ -30,6 +30,7 @@ HELP = {
     "every": "steps from one update to the next",
     "warmup": "steps before the first update",
     "refresh": "steps from one refresh of the target network to the next",
+    "tau": "how far a refresh moves the target network: 1 copies",
 }
 
 
@@ -48,7 +49,7 @@ def require_steps(name: str, needed: Setting, steps: int | None) -> None:
 
 
 class Lagged:
-    """Weights whose values at the next observation come from their target network."""
+    """Weights whose values at the next observation come from their target network, which may be themselves."""
 
     def __init__(self, online: Weights, target: Weights, t: Transition) -> None:
         self.online, self._target, self._t = online, target, t
@@ -63,7 +64,7 @@ class Lagged:
         return getattr(self.online, name)
 
     def _at(self, obs: Tensor) -> Weights:
-        if obs is self._t.obs:
+        if obs is self._t.obs or self._target is self.online:
             return self.online
         if obs is self._t.next_obs:
             return self._target
@@ -102,7 +103,7 @@ class _Replayer:
         past = self._sample(t, rule.gamma)
 
         def lagged(part: Any) -> Any:
-            return Lagged(part, self.targets[part], past) if part in self.targets else part
+            return Lagged(part, self.targets.get(part, part), past) if isinstance(part, Weights) else part
 
         with self._batch.of(lanes):
             rule.update(past, lagged(values), **{name: lagged(part) for name, part in kept.items()})
@@ -123,16 +124,14 @@ class _Replayer:
 
 @dataclasses.dataclass(frozen=True)
 class Replaying(RewardScaled):
-    """Keeps each transition, and lets `rule` learn from minibatches of them. A subclass says what `rule` is."""
+    """Keeps each transition, and lets the rule `inner` learn from minibatches of them."""
 
     buffer: int = size_field("buffer", 10_000)
     batch: int = size_field("batch", 32)
     every: Setting = period_field("every", 1)
     warmup: Setting = period_field("warmup", 0)
     refresh: Setting = period_field("refresh", 1)
-    tau: Setting = setting(
-        1.0, low=0, high=1, help="how far a refresh moves the target network: 1 copies", kw_only=True
-    )
+    tau: Setting = setting(1.0, low=0, high=1, help=HELP["tau"], kw_only=True)
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -168,7 +167,7 @@ class Replaying(RewardScaled):
 
     def update(self, t: Transition, values: Weights, replayer: _Replayer, **kept: Any) -> None:
         buffer = replayer.buffer
-        if replayer.targets:
+        if replayer.targets:  # before the update, so that the copy has the latest statistics of the inputs
             when(buffer.at_multiple(self.refresh.long()), lambda lanes: replayer.refresh(self.tau, lanes))
         replayer.keep(t)
         due = buffer.at_multiple(self.every.long()) & (buffer.count >= self.warmup.long())
