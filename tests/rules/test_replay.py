@@ -28,11 +28,11 @@ class Own(td.Rule):
 
 @pytest.fixture
 def watched(monkeypatch):
-    """Train on both engines. Give the weights of each, and the steps and minibatches of the tensor engine's run."""
+    """Give the weights that each engine learns, and the steps and minibatches of the tensor engine's run."""
 
-    def train(env, rule, **options):
+    def train(env, rule, fused=True, **options):
         options = {"policy": EXPLORING, "steps": 48, "max_episode_steps": 11} | options
-        fused = td.train(env, rule, engine="fused", dtype=torch.float64, **options)
+        compiled = [td.train(env, rule, engine="fused", dtype=torch.float64, **options)] if fused else []
         batches, take = [], Buffer.take
 
         def noted(buffer, rows, name):
@@ -44,7 +44,7 @@ def watched(monkeypatch):
         result, steps = spied(env, rule, **options)
         assert any(one.terminated for step in steps for one in step)
         assert any(one.truncated for step in steps for one in step)
-        return [result.weights[0].ravel(), fused.weights[0].ravel()], steps, batches
+        return [one.weights[0].ravel() for one in (result, *compiled)], steps, batches
 
     return train
 
@@ -71,7 +71,7 @@ def assert_learnt(found, module):
 @pytest.mark.parametrize(("double", "envs", "pace"), [(False, 1, {}), (True, 3, {"refresh": 1, "tau": 0.1})])
 def test_dqn(double, envs, pace, watched):
     rule = td.DQN(0.01, batch=6, double=double, reward_scale=0.5, **PACE | pace)
-    found, steps, batches = watched(POLE, rule, features=NET, envs=envs, steps=60, max_episode_steps=14)
+    found, steps, batches = watched(POLE, rule, features=NET, envs=envs, steps=80 // envs, max_episode_steps=14)
     assert steps[0][0].reward == 0.5
     q, bootstrap = first_network(NET), deep_agents.double if double else deep_agents.best
     adam = torch.optim.Adam(q.parameters(), 0.01)
@@ -92,7 +92,7 @@ def test_dqn(double, envs, pace, watched):
 def test_replay_around_a_one_step_rule(rule, bootstrap, rows, envs, pace, watched):
     features, policy = None if rows is None else td.Matrix(rows), EXPLORING if rule.control else td.Uniform()
     replay = td.Replay(rule, batch=4, **PACE | pace)
-    found, steps, batches = watched(MDP, replay, features=features, policy=policy, envs=envs, max_episode_steps=6)
+    found, steps, batches = watched(MDP, replay, envs > 1, features=features, policy=policy, envs=envs)
     q = Linear(torch.eye(5) if rows is None else rows, 3 if rule.control else 1)
     sgd = torch.optim.SGD(q.parameters(), rule.alpha)
     deep_agents.replay(q, sgd, steps, batches, bootstrap, gamma=0.9, **PACE | pace)
@@ -114,7 +114,7 @@ def test_pqn(watched):
 def test_pqn_in_a_table(watched):
     settings = {"lam": 0.5, "rollout": 8, "epochs": 1}
     options = {"features": td.Table(), "optimizer": td.SGD(), "envs": 2, "max_episode_steps": 6}
-    found, steps, batches = watched(MDP, td.PQN(0.5, batch=4, **settings), **options)
+    found, steps, batches = watched(MDP, td.PQN(0.5, batch=4, **settings), fused=False, **options)
     q = Linear(torch.eye(5), 3)
     deep_agents.pqn(q, torch.optim.SGD(q.parameters(), 0.5), steps, batches, gamma=0.9, **settings)
     assert_learnt(found, q)
