@@ -1,6 +1,7 @@
 """The fused engine's elementary functions against the C library's, in more digits where the platform has them."""
 
 import ctypes
+import math
 
 import numpy as np
 import pytest
@@ -35,6 +36,12 @@ def compiled(name, width, *arrays):
     return result
 
 
+def reference(name):
+    if name == "erf":  # numpy has none
+        return np.vectorize(math.erf, otypes=[np.longdouble])
+    return getattr(np, NUMPY_NAMES.get(name, name))
+
+
 def arguments(dtype, binary):
     rng, info, count = np.random.default_rng(0), np.finfo(dtype), 8000
     special = [0, 0.5, 1, 2, 3, np.pi, np.inf, np.nan, info.max, info.tiny, info.smallest_subnormal, np.log(info.max)]
@@ -58,7 +65,7 @@ def arguments(dtype, binary):
 def test_within_a_few_units_in_the_last_place(name, dtype):
     with np.errstate(all="ignore"):
         inputs = [x * 1 for x in arguments(dtype, name in BINARY)]  # makes every NaN a quiet one
-        exact = getattr(np, NUMPY_NAMES.get(name, name))(*(x.astype(np.longdouble) for x in inputs))
+        exact = reference(name)(*(x.astype(np.longdouble) for x in inputs))
         rounded, result = exact.astype(dtype), compiled(name, 16, *inputs)
         finite, signed = np.isfinite(rounded), ~np.isnan(rounded)
         ulps = np.abs(result - exact)[finite] / np.spacing(np.abs(rounded[finite]))

@@ -1,7 +1,7 @@
 """What the fused engine does on any device: lower the step, and find or build a kernel that can be trusted."""
 
 import contextlib
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, Generic, TypeVar
 
 import torch
@@ -22,6 +22,7 @@ from torchtd.errors import CannotFuse, OutOfRange
 from torchtd.ops.primitives import reserve
 
 CHECKED_STEPS = 8
+CHUNK = 2**18  # elements. A large buffer that is still empty takes no memory, until it is copied or written to
 
 Size = tuple[int, int]  # learners and envs
 Kernel = TypeVar("Kernel")
@@ -117,12 +118,15 @@ class FusedEngine(Generic[Lowered]):
 
     def _record(self, watch: Watch, writes: SharedWrites | None = None) -> Tape:
         """Record a step, and put the example's lanes back at their start."""
-        lanes = [slot.tensor.data for slot in self._example.state.slots if not slot.per_learner]
-        before = [tensor.clone() for tensor in lanes]
+        lanes = [part for slot in self._example.state.slots if not slot.per_learner for part in _chunks(slot.tensor)]
+        before = [part.clone() if len(part) < CHUNK or part.any() else None for part in lanes]
         with watch.step(self._example), writes or contextlib.nullcontext():
             tape = record(self._example, self._dialect)
-        for tensor, saved in zip(lanes, before, strict=True):
-            tensor.copy_(saved)
+        for part, saved in zip(lanes, before, strict=True):
+            if saved is not None:
+                part.copy_(saved)
+            elif part.any():
+                part.zero_()
         return tape
 
     def _check(self, step: Callable[[Steppable], None]) -> None:
@@ -136,7 +140,7 @@ class FusedEngine(Generic[Lowered]):
                 break
             step(fused)  # first: it reports a bad index, which in torch's own CUDA kernels would end the context
             eager.step()
-            for ours, theirs in pairs:
+            for ours, theirs in (both for pair in pairs for both in zip(*map(_chunks, pair), strict=True)):
                 if not torch.equal(ours, theirs):
                     _require_close(ours, theirs, self.tolerance(theirs))
                     ours.copy_(theirs)  # or a rounding could break a tie, and the two would part
@@ -154,6 +158,10 @@ class LaneEngine(FusedEngine[Program]):
 
     def key(self, *target: Hashable) -> Hashable:
         return tuple(self.program.ops), tuple(self.program.arrays), self.running, target
+
+
+def _chunks(tensor: Tensor) -> Sequence[Tensor]:
+    return tensor.data.view(-1).split(CHUNK)
 
 
 def _require_close(ours: Tensor, theirs: Tensor, tolerance: float) -> None:

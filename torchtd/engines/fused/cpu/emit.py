@@ -30,8 +30,8 @@ NEXT_GROUP, STOP, FAULT, CONTROL_SIZE = 0, 16, 32, 48
 
 
 class CpuKernel(MachineCode):
-    def __init__(self, source: str, vectorise: bool) -> None:
-        super().__init__(source, vectorise)
+    def __init__(self, source: str, thorough: bool) -> None:
+        super().__init__(source, thorough)
         self.run = self.function("run", ctypes.c_int64, *[ctypes.c_void_p] * 3, *[ctypes.c_int64] * 5)
 
     def groups(self, state: State) -> int:
@@ -46,7 +46,7 @@ class LaneKernel(CpuKernel):
     def __init__(self, program: Program, running: int, width: int, shared: bool) -> None:
         loops = _Lanes(Builder(), program, running, width, shared)
         loops.set_aside(8)  # so that every block's scratch is aligned
-        super().__init__(loops.source(), vectorise=True)
+        super().__init__(loops.source(), thorough=True)
         self._width, self._per_block = width, loops.scratch * width
 
     def groups(self, state: State) -> int:
@@ -58,7 +58,7 @@ class LaneKernel(CpuKernel):
 
 class ArrayKernel(CpuKernel):
     def __init__(self, source: str, plan: Plan) -> None:
-        super().__init__(source, vectorise=False)
+        super().__init__(source, thorough=False)
         self._scratch = plan.scratch_size
 
     @staticmethod

@@ -42,27 +42,36 @@ def widest() -> int:
     return max(registers().size // 4, 8)
 
 
-def _optimised(text: str, machine: llvm.TargetMachine, vectorise: bool = True) -> llvm.ModuleRef:
+def _few_passes() -> llvm.ModulePassManager:
+    """For code whose loops are fused, tiled and in vectors already. More passes take seconds, and gain nothing."""
+    manager = llvm.create_new_module_pass_manager()
+    manager.add_sroa_pass()
+    manager.add_loop_rotate_pass()
+    manager.add_dead_code_elimination_pass()
+    return manager
+
+
+def _optimised(text: str, machine: llvm.TargetMachine, thorough: bool = True) -> llvm.ModuleRef:
     show(Stage.LLVM, lambda: text)
     module = llvm.parse_assembly(text)
     module.triple, module.data_layout = machine.triple, str(machine.target_data)
     module.verify()
     options = llvm.create_pipeline_tuning_options(speed_level=2)
     options.slp_vectorization = options.loop_unrolling = False  # the code is in vectors of lanes already
-    options.loop_vectorization = vectorise
     passes = llvm.create_pass_builder(machine, options)
-    passes.getModulePassManager().run(module, passes)
+    manager = passes.getModulePassManager() if thorough else _few_passes()
+    manager.run(module, passes)
     show(Stage.OPTIMISED, lambda: str(module))
     show(Stage.ASSEMBLY, lambda: machine.emit_assembly(module.clone()))  # emitting changes a module
     return module
 
 
 class MachineCode:
-    def __init__(self, text: str, vectorise: bool = True) -> None:
+    def __init__(self, text: str, thorough: bool = True) -> None:
         cpu, features = host()
         with _COMPILING:
             machine = llvm.Target.from_default_triple().create_target_machine(cpu, features, opt=2, jit=True)
-            self._code = llvm.create_mcjit_compiler(_optimised(text, machine, vectorise), machine)
+            self._code = llvm.create_mcjit_compiler(_optimised(text, machine, thorough), machine)
             self._code.finalize_object()
 
     def function(self, name: str, result: Any, *parameters: Any) -> Callable[..., Any]:
