@@ -34,6 +34,15 @@ def test_every_stage_is_shown_even_for_a_kernel_that_was_kept(monkeypatch, capsy
     assert "run:" in shown["assembly"]
 
 
+def test_the_array_form_shows_its_own_stages(monkeypatch, capsys):
+    monkeypatch.setenv("TORCHTD_SHOW", "all")
+    td.train(td.envs.MountainCar(), td.Sarsa(0.01), features=td.Fourier(9), steps=2)
+    shown = sections(capsys)
+    assert list(shown) == ["tape", "graph", "loops", "llvm", "optimised", "assembly"]
+    assert re.search(r"%\d+:float32\[100\] = Map\(cos\) %\d+\[0; 1\]", shown["graph"])
+    assert "for [100, 3]:" in shown["loops"]
+
+
 def test_a_gpus_assembly_is_its_ptx(monkeypatch, capsys):
     monkeypatch.setenv("TORCHTD_SHOW", "phases,assembly")
     _, driver = mock_cuda.train(WALK, td.TD(), steps=2)

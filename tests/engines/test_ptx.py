@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import torchtd as td
-from tests.engines.test_lowering import EXACT, ROUNDED, lowered
+from tests.engines.test_lowering import EXACT, ROUNDED, Once, lowered
 from tests.support import mock_cuda
 from tests.support.families import FAMILIES, MDP, SHORT, on_cpu
 from torchtd.engines.fused.cuda import emit
@@ -70,8 +70,9 @@ def test_dense_weights_are_read_once_a_launch():
 
 
 def source_of(function):
-    step = lowered(function)
-    return emit.by_learner(step.program, step.running, shared=False).text
+    program, _ = lowered(function)
+    running = len(Once(function, 2).state.slots) - 1
+    return emit.by_learner(program, running, shared=False).text
 
 
 @needs_ptxas

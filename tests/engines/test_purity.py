@@ -379,17 +379,14 @@ def test_a_graph_does_not_keep_a_finished_batch(mock, monkeypatch):
     assert (mock.graphs, [state() for state in states]) == (1, [None])
 
 
-def test_a_sum_over_shared_envs_is_refused_though_it_is_too_small_to_show():
-    network = td.Network(torch.nn.Linear)
-    with pytest.warns(td.TorchTDWarning, match="sums over the envs"):
-        result = td.train(td.envs.RandomWalk(2), td.TD(1e-7), features=network, envs=2, steps=1, record=[])
-    assert result.engine == "tensor"
-
-
-def test_a_network_that_cannot_be_fused_warns():
-    network = td.Network(torch.nn.Linear)
-    with pytest.warns(td.TorchTDWarning, match="slower tensor engine: .*too large"):
-        assert td.train(td.envs.RandomWalk(2000), td.TD(), features=network, steps=1, record=[]).engine == "tensor"
+@pytest.mark.parametrize(("states", "envs", "cause"), [(2, 2, "sums over the envs"), (2000, 1, "too large")])
+def test_a_gpu_refuses_what_only_the_array_form_can_take(states, envs, cause):
+    """The sum over shared envs is too small to show in the kernel's check."""
+    arguments = td.envs.RandomWalk(states), td.TD(1e-7)
+    options = {"features": td.Network(torch.nn.Linear), "envs": envs, "steps": 1, "record": []}
+    assert td.train(*arguments, **options).engine == "fused"
+    with pytest.warns(td.TorchTDWarning, match=f"slower tensor engine: .*{cause}"):
+        mock_cuda.train(*arguments, **options)
 
 
 class Options:

@@ -85,7 +85,7 @@ def across(size: int, block: Callable[[Tensor], None], where: Tensor) -> None:
 
 
 def may_idle() -> bool:
-    """Whether the engine may take this step when no learner is running, as a CUDA graph of many steps does."""
+    """Whether the engine wants a step that is right even if no learner is running, as a CUDA graph of many does."""
     engine = twin.get()
     return engine is not None and engine.idles
 

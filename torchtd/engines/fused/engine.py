@@ -1,6 +1,7 @@
 """What the fused engine does on any device: lower the step, and find or build a kernel that can be trusted."""
 
 import contextlib
+from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, Generic, TypeVar
 
@@ -10,6 +11,7 @@ from torch import Tensor
 from torchtd.engines.base import REPORT_EVERY, Miniature, Steppable
 from torchtd.engines.fused import listing
 from torchtd.engines.fused.arrays.plan import Plan
+from torchtd.engines.fused.ir.kinds import ListArrays
 from torchtd.engines.fused.ir.program import Program
 from torchtd.engines.fused.lower.aten import lowering_for
 from torchtd.engines.fused.lower.step import lower_step
@@ -26,7 +28,7 @@ CHUNK = 2**18  # elements. A large buffer that is still empty takes no memory, u
 
 Size = tuple[int, int]  # learners and envs
 Kernel = TypeVar("Kernel")
-Lowered = TypeVar("Lowered", Program, Plan)
+Lowered = TypeVar("Lowered", bound=Program | Plan)
 _kernels: Recent[Any] = Recent()
 
 
@@ -35,6 +37,7 @@ class FusedEngine(Generic[Lowered]):
 
     name = "fused"
     program: Lowered
+    _room: Counter[ListArrays]
 
     def __init__(self, miniature: Miniature, dialect: Dialect, recorded: Size, checked: Size) -> None:
         # One example serves throughout. Like the batch, it keeps the attributes that the components had at the start.
@@ -132,9 +135,9 @@ class FusedEngine(Generic[Lowered]):
     def _check(self, step: Callable[[Steppable], None]) -> None:
         """Trust a new kernel only if its first steps agree with the tensor code's, each from the same state."""
         fused, eager = self._miniature(*self._checked), self._miniature(*self._checked)
-        lists = {array for lists in self._room for array in (lists.keys, *lists.columns)}  # their dead ends differ
+        listed = {array for lists in self._room for array in (lists.keys, *lists.columns)}  # their dead ends differ
         slots = enumerate(zip(fused.state.slots, eager.state.slots, strict=True))
-        pairs = [(ours.tensor, theirs.tensor) for array, (ours, theirs) in slots if array not in lists]
+        pairs = [(ours.tensor, theirs.tensor) for array, (ours, theirs) in slots if array not in listed]
         for _ in range(CHECKED_STEPS):
             if not eager.running.any():
                 break

@@ -10,7 +10,7 @@ from torch import Tensor
 from torchtd.engines.fused.arrays.operators import SHORT
 from torchtd.engines.fused.record import decompositions
 
-Axes = int | Sequence[int] | None
+Axes = int | list[int] | None
 
 
 def _count(x: Tensor, dim: Axes) -> int:
@@ -82,6 +82,10 @@ def _running(combine: Callable[[Tensor, Tensor], Tensor]) -> Callable[..., Tenso
     return scan
 
 
+def _stack(parts: Sequence[Tensor], dim: int = 0) -> Tensor:
+    return torch.cat([part.unsqueeze(dim) for part in parts], dim)
+
+
 def _flip(x: Tensor, dims: Sequence[int]) -> Tensor:
     for dim in dims:
         x = x.index_select(dim, torch.arange(x.shape[dim] - 1, -1, -1))
@@ -115,7 +119,7 @@ DECOMPOSITIONS: dict[str, Callable[..., Any]] = decompositions.DECOMPOSITIONS | 
     "_log_softmax": _if_long(_log_softmax),
     "cumsum": _if_long(_running(torch.add)),
     "cumprod": _if_long(_running(torch.mul)),
-    "stack": lambda parts, dim=0: torch.cat([part.unsqueeze(dim) for part in parts], dim),
+    "stack": _stack,
     "flip": _flip,
     "roll": _roll,
     "repeat": _repeat,

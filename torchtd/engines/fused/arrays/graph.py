@@ -19,6 +19,8 @@ from torchtd.engines.fused.ir.kinds import Arithmetic
 from torchtd.engines.fused.ir.program import INT32, Program, Value
 from torchtd.errors import CannotFuse
 
+Axes = Sequence[int | None]
+
 MAX_ELEMENTS = 2**31 - 1
 DEAR = 8  # what a division, a root or an elementary function costs, in additions
 DEAR_ARITHMETIC = (Arithmetic.DIV, Arithmetic.UDIV, Arithmetic.REM, Arithmetic.SQRT)
@@ -136,7 +138,7 @@ class Node:
         return self.kind.target.last(self.shape) + 1 if isinstance(self.kind, Reduce) else self.points
 
     def __str__(self) -> str:
-        operands = ", ".join(f"%{node.number}[{offset}; {strides}]" for node, (offset, strides) in self.operands)
+        operands = ", ".join(f"%{node.number}{place}" for node, place in self.operands)
         result = f"%{self.number}:{str(self.dtype).removeprefix('torch.')}{list(self.shape)}"
         return f"{'  ' * len(self.scope)}{result} = {self.kind} {operands}".rstrip()
 
@@ -157,7 +159,7 @@ class View(NamedTuple):
     def dtype(self) -> torch.dtype:
         return self.node.dtype
 
-    def picked(self, axes: Sequence[int | None]) -> "View":
+    def picked(self, axes: Axes) -> "View":
         """With these of its axes, in this order. None is a new axis of size 1."""
         shape = tuple(1 if axis is None else self.shape[axis] for axis in axes)
         strides = tuple(0 if axis is None else self.place.strides[axis] for axis in axes)

@@ -26,6 +26,9 @@ class Element:
     buffer: Buffer | None
     place: Place
 
+    def __repr__(self) -> str:
+        return f"{self.buffer or 'place'}{self.place}"
+
 
 class Output(NamedTuple):
     buffer: Buffer
@@ -44,7 +47,7 @@ class Loop(NamedTuple):
     def __str__(self) -> str:
         lines = [f"for {list(self.extents)}:", *self.program.listing(range(len(self.program.ops))).splitlines()]
         for buffer, place, value, shift, how, resumes in self.outputs:
-            target = f"{buffer}[{place.offset}{'' if shift is None else f' + %{shift}'}; {place.strides}]"
+            target = f"{buffer}{place}{'' if shift is None else f' %{shift}'}"
             known = self.program.constant(Value(self.program, value, buffer.dtype, None))
             lines.append(f"{target} {how or ''}{'+' if resumes else ''}= {f'%{value}' if known is None else known}")
         return "\n  ".join(lines)
@@ -71,7 +74,7 @@ def identity(how: str, dtype: torch.dtype) -> Any:
 def loops_of(source: Graph, nodes: list[Node], buffers: dict[Node, Buffer], unread: Collection[Buffer]) -> list[Loop]:
     """The loops of a group. It need not store the `unread`."""
     loops: list[Loop] = []
-    waiting = [((nodes[0].points,), dense((nodes[0].points,)))]
+    waiting: list[tuple[Shape, Place]] = [((nodes[0].points,), dense((nodes[0].points,)))]
     while waiting:
         extents, point = waiting.pop()
         body = _Body(source.program(), extents, buffers)

@@ -1,10 +1,11 @@
 """Turns the tape of one learner's step into a graph."""
 
 import contextlib
+import dataclasses
 import math
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from torch import Tensor
 
@@ -19,7 +20,8 @@ from torchtd.errors import CannotFuse
 from torchtd.ops.primitives import Hash
 
 
-class Hashed(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class Hashed:
     function: Hash
     constants: tuple[int, ...]
 

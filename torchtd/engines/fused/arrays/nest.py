@@ -4,7 +4,7 @@ import functools
 import itertools
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import torch
@@ -43,6 +43,18 @@ class Part(NamedTuple):
     @property
     def width(self) -> int:
         return math.prod(self.lanes)
+
+    def places(self, strides: Shape) -> Shape:
+        """Where each lane lies, from the place that the counters give."""
+        first = sum(start * stride for start, stride in zip(self.starts, strides, strict=True))
+        return tuple(first + place for place in tiles.offsets(self.lanes, strides))
+
+
+def _lanes_by_place(places: Iterable[int]) -> dict[int, list[int]]:
+    lanes = defaultdict(list)
+    for lane, place in enumerate(places):
+        lanes[place].append(lane)
+    return lanes
 
 
 class Nest:
@@ -162,11 +174,13 @@ class Nest:
 
     def _load(self, element: Element, op: Op, part: Part) -> Typed:
         code, stored = self._code, stored_type(op.dtype)
-        places = tiles.offsets(part.lanes, element.place.strides)
+        places = part.places(element.place.strides)
         if element.buffer is None:
-            first = code.convert("trunc", self._position(element.place, part), I32)
-            return code.binary("add", code.splat(first, part.width), numbers(places)) if any(places) else first
-        start = code.offset(stored, self._pointer(element.buffer), self._position(element.place, part))
+            first = code.convert("trunc", self._position(element.place), I32)
+            if len(set(places)) == 1:
+                return code.binary("add", first, places[0])
+            return code.binary("add", code.splat(first, part.width), numbers(places))
+        start = self._address(element.buffer, element.place)
         if not op.args:
             return code.from_memory(vectors.load(code, stored, start, places), op.dtype)
         order, loaded = [], []
@@ -181,8 +195,7 @@ class Nest:
 
     def _store(self, output: Output, part: Part) -> None:
         code, stored = self._code, stored_type(output.buffer.dtype)
-        places = tiles.offsets(part.lanes, output.place.strides)
-        start = code.offset(stored, self._pointer(output.buffer), self._position(output.place, part))
+        places, start = part.places(output.place.strides), self._address(output.buffer, output.place)
         value = self._values[output.value]
         if output.shift is None:
             self._put(output, value, start, places)
@@ -206,14 +219,14 @@ class Nest:
         """Each value that an index has in a vector, and the lanes that have it."""
         steps = dense(part.lanes).strides
         firsts = tuple(step if axis in self._varies[number] else 0 for axis, step in enumerate(steps))
-        sharing = defaultdict(list)
-        for lane, first in enumerate(tiles.offsets(part.lanes, firsts)):
-            sharing[first].append(lane)
+        sharing = _lanes_by_place(tiles.offsets(part.lanes, firsts))
         return [(self._code.lane(self._values[number], first), lanes) for first, lanes in sharing.items()]
 
-    def _position(self, place: Place, part: Part) -> Typed:
-        code = self._code
-        position = constant(I64, place.offset + sum(map(int.__mul__, place.strides, part.starts)))
+    def _address(self, buffer: Buffer, place: Place) -> Typed:
+        return self._code.offset(stored_type(buffer.dtype), self._pointer(buffer), self._position(place))
+
+    def _position(self, place: Place) -> Typed:
+        code, position = self._code, constant(I64, place.offset)
         for (counter, _, _), stride in zip(self._at, place.strides, strict=True):
             if counter and stride:
                 position = code.binary("add nsw", code.binary("mul nsw", counter, stride), position)
@@ -237,19 +250,18 @@ class Nest:
         code.store(new, cell)
 
     def _finish(self, output: Output, parts: list[Part], totals: list[Typed]) -> None:
-        code, stored, strides = self._code, stored_type(output.buffer.dtype), output.place.strides
+        """Store the sums. Where lanes must be added together first, all the vectors are folded at once."""
+        code, strides = self._code, output.place.strides
+        pairs = list(zip(parts, totals, strict=True))
         folds = any(parts[0].lanes[axis] > 1 for axis in self._reduced)
-        for chosen in [range(len(parts))] if folds else [[number] for number in range(len(parts))]:
-            first, groups = parts[chosen[0]], defaultdict(list)
-            apart = (sum(map(int.__mul__, strides, map(int.__sub__, parts[n].starts, first.starts))) for n in chosen)
-            places = [
-                at + own for n, at in zip(chosen, apart, strict=True) for own in tiles.offsets(parts[n].lanes, strides)
-            ]
-            for lane, place in enumerate(places):
-                groups[place].append(lane)
-            value, combine = vectors.joined(code, [totals[n] for n in chosen]), functools.partial(self._combine, output)
+        start = self._address(output.buffer, output.place)
+        for together in [pairs] if folds else [[pair] for pair in pairs]:
+            groups = _lanes_by_place(place for part, _ in together for place in part.places(strides))
+            value, combine = (
+                vectors.joined(code, [total for _, total in together]),
+                functools.partial(self._combine, output),
+            )
             value = vectors.folded(code, value, list(groups.values()), self._neutral(output, 1), combine)
-            start = code.offset(stored, self._pointer(output.buffer), self._position(output.place, first))
             self._put(output, value, start, tuple(groups))
 
     def _combine(self, output: Output, a: Typed, b: Typed) -> Typed:

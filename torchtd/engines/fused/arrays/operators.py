@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchtd.engines.fused.arrays.graph import View
+from torchtd.engines.fused.arrays.graph import Axes, View
 from torchtd.engines.fused.arrays.places import Place, Shape
 from torchtd.engines.fused.arrays.products import product
 from torchtd.engines.fused.arrays.storages import Storages, place_of, storage_order
@@ -38,7 +38,8 @@ class Call(Arguments):
 Lowering = Callable[[Call], Sequence[View]]
 
 
-class Elementwise(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class Elementwise:
     """A scalar operator with its options. Like the next two classes, it equals another that does the same."""
 
     name: str
@@ -56,7 +57,8 @@ class Elementwise(NamedTuple):
         return self.name
 
 
-class Along(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class Along:
     """One of the results of a reduction or a scan, as a function of all the elements along its axes."""
 
     name: str
@@ -66,10 +68,11 @@ class Along(NamedTuple):
         return (scalar_ops.REDUCTIONS | scalar_ops.SCANS)[self.name](values)[self.result]
 
 
-class Checked(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class Checked:
     """An index that is safe to use, given its size."""
 
-    message: str
+    message: str = dataclasses.field(repr=False)
     wraps: bool
 
     def __call__(self, index: Value, size: Value) -> Value:
@@ -112,7 +115,8 @@ def _slices(view: View, axes: Sequence[int]) -> list[View]:
 def _reduce(call: Call) -> Sequence[View]:
     """The decompositions leave only sums, products and extremes of long axes."""
     (axes, view), graph, outputs = _axes_and_view(call), call.storages.graph, tensors_in([call.result])
-    if math.prod(view.shape[axis] for axis in axes) <= SHORT and not (view.dtype == BOOL and call.name == "amax"):
+    is_any = view.dtype == BOOL and call.name == "amax"  # this must be the same node as the condition of a `when`
+    if math.prod(view.shape[axis] for axis in axes) <= SHORT and not is_any:
         results = [graph.map(Along(call.name, number), *_slices(view, axes)) for number in range(len(outputs))]
     else:
         results = [graph.reduce(call.name, view, axes)]
@@ -127,12 +131,18 @@ def _scan(call: Call) -> Sequence[View]:
     return [result.picked(range(call.result.dim()))]
 
 
+# The axes of each product's operands as [batch, row, inner] and [batch, inner, column], and those that its result has
+PRODUCTS: dict[str, tuple[Axes, Axes, Axes]] = {
+    "bmm": ([0, 1, 2], [0, 1, 2], [0, 1, 2]),
+    "mm": ([None, 0, 1], [None, 0, 1], [1, 2]),
+    "mv": ([None, 0, 1], [None, 0, None], [1]),
+    "dot": ([None, None, 0], [None, 0, None], []),
+}
+
+
 def _product(call: Call) -> Sequence[View]:
-    left, right = call.view(call.args[0]), call.view(call.args[1])
-    left = left.picked({1: [None, None, 0], 2: [None, 0, 1], 3: [0, 1, 2]}[len(left.shape)])
-    right = right.picked({1: [None, 0, None], 2: [None, 0, 1], 3: [0, 1, 2]}[len(right.shape)])
-    kept = {"bmm": [0, 1, 2], "mm": [1, 2], "mv": [1], "dot": []}[call.name]
-    return [product(call.storages.graph, left, right).picked(kept)]
+    (left, right), (of_left, of_right, kept) = map(call.view, call.args), PRODUCTS[call.name]
+    return [product(call.storages.graph, left.picked(of_left), right.picked(of_right)).picked(kept)]
 
 
 def _cat(call: Call) -> Sequence[View]:
@@ -241,7 +251,7 @@ LOWERINGS: dict[str, Lowering] = {
     **dict.fromkeys(scalar_ops.ELEMENTWISE, _elementwise),
     **dict.fromkeys(scalar_ops.REDUCTIONS, _reduce),
     **dict.fromkeys(scalar_ops.SCANS, _scan),
-    **dict.fromkeys(("mm", "bmm", "mv", "dot"), _product),
+    **dict.fromkeys(PRODUCTS, _product),
     **dict.fromkeys(("clone", "_to_copy"), lambda call: [call.view(call.args[0])]),
     **dict.fromkeys(("copy", "fill"), lambda call: [call.view(call.args[1])]),
     **dict.fromkeys(("index", "index_select", "gather"), _read_at),

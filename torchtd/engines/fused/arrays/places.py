@@ -20,6 +20,9 @@ class Place(NamedTuple):
     offset: int
     strides: Shape
 
+    def __repr__(self) -> str:
+        return f"[{self.offset}; {', '.join(map(str, self.strides))}]"
+
     def last(self, extents: Shape) -> int:
         return self.offset + sum(stride * (extent - 1) for stride, extent in zip(self.strides, extents, strict=True))
 

@@ -5,6 +5,8 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import NamedTuple
 
+import torch
+
 from torchtd.engines.fused.arrays import graph, storing
 from torchtd.engines.fused.arrays.fusion import Group, fused
 from torchtd.engines.fused.arrays.graph import Buffer, Graph, Node
@@ -60,14 +62,19 @@ class Plan:
 _plans: Recent[Plan] = Recent()
 
 
-def plan_of(tape: Tape, state: State) -> Plan:
+def plan_of(tape: Tape, state: State, running: int) -> Plan:
     """The work is skipped for a tape that has been seen before, unless it is to be shown."""
-    return _planned(tape, state) if wanted() else _plans.get(tape.key, lambda: _planned(tape, state))
+    return (
+        _planned(tape, state, running)
+        if wanted()
+        else _plans.get((tape.key, running), lambda: _planned(tape, state, running))
+    )
 
 
-def _planned(tape: Tape, state: State) -> Plan:
+def _planned(tape: Tape, state: State, running: int) -> Plan:
     source = Graph()
     storages = Storages(source, state, tape)
+    storages.facts[storages.fetch(storages.arrays[running]).node] = source.fill(True, torch.bool)  # or there is no step
     events = Events(storages, tape)
     events.until_end()
     if any(storages.arrays[array] in storages.fixed for lists in events.room for array in (lists.keys, *lists.columns)):

@@ -35,7 +35,7 @@ def place_of(tensor: Tensor) -> Place:
 
 def storage_order(tensor: Tensor) -> list[int]:
     """The axes, from the outermost in memory to the innermost."""
-    return sorted(range(tensor.dim()), key=lambda axis: -tensor.stride(axis))
+    return sorted(range(tensor.dim()), key=lambda axis: -tensor.stride()[axis])
 
 
 @functools.cache
@@ -53,7 +53,7 @@ class Storages:
         self.tables: list[int] = []  # which of the tape's constants are the arrays after those of the state
         self.widths: dict[Buffer, Buffer] = {}  # for an open-ended array, a cell with the present length of its rows
         self.fixed: set[Buffer] = set()  # those that are used in a way that relies on their shape
-        self.facts: dict[Node, View] = {}  # what a branch's condition is, within the branch
+        self.facts: dict[Node, View] = {}  # flags that are known to be true, such as a branch's own condition
         self._versions: Counter[Buffer | View] = Counter()
         self._constants: dict[int, Buffer] = {}
         self._storages = {
@@ -100,10 +100,11 @@ class Storages:
     def buffer(self, tensor: Tensor) -> Buffer:
         """The memory of a tensor that is about to be changed in part."""
         storage = self._storage(tensor, changes=True)
-        if isinstance(old := storage.content, View):
-            storage.content = Buffer(math.prod(old.shape), storage.dtype)
-            self.write_at(storage.content, dense(old.shape), old)
-        return storage.content
+        if isinstance(old := storage.content, Buffer):
+            return old
+        storage.content = buffer = Buffer(math.prod(old.shape), storage.dtype)
+        self.write_at(buffer, dense(old.shape), old)
+        return buffer
 
     def carry(self, tensor: Tensor) -> None:
         """Treat a tensor as the state is treated, so that a loop may change it."""

@@ -145,7 +145,7 @@ def _side_by_side(loop: Loop, lanes: Shape, axes: list[int], processor: Register
         held = counts[-1] * each if len(axes) > 1 else each  # the inner operand waits for every outer one
         if min(widths, default=1) > 1:  # two vectors are multiplied a register at a time
             held //= each
-        return math.prod(counts) * each * len(loop.outputs) + held + 1 <= processor.count
+        return math.prod(counts) * each * len(loop.outputs) + held + 1 <= processor.number
 
     def cost(counts: Shape) -> float:
         splits = [[(count, trip // count), (trip % count, 1)] for trip, count in zip(trips, counts, strict=True)]

@@ -95,7 +95,7 @@ class ArrayEngine(_OnThreads):
         super().__init__(miniature, dialect, recorded=(1, envs), checked=(2, envs))
 
     def lower(self, example: Steppable, tape: Tape) -> tuple[Plan, list[int]]:
-        plan = plan_of(tape, example.state)
+        plan = plan_of(tape, example.state, self.running)
         return plan, plan.tables
 
     def load_kernel(self) -> None:

@@ -11,7 +11,7 @@ from torchtd.engines.fused.record.width import TooWide
 from torchtd.engines.purity import Impure
 from torchtd.errors import CannotFuse
 
-WIDEST_IN_LANES = 128  # elements of one environment's state, as `Width` counts them
+WIDEST_IN_LANES = 128  # elements of one environment's weights, trace or grid
 
 
 def cpu_engine(miniature: Miniature, learners: int, envs: int) -> Engine:

@@ -25,7 +25,7 @@ def host() -> tuple[str, str]:
 
 
 class Registers(NamedTuple):
-    count: int
+    number: int
     size: int  # bytes
 
 

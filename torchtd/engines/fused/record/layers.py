@@ -52,7 +52,9 @@ def _layer_norm_backward(
     )
 
 
-def _variance(x: Tensor, dim: Sizes | None = None, correction: float | None = None, keepdim: bool = False) -> Tensor:
+def _variance(
+    x: Tensor, dim: list[int] | None = None, correction: float | None = None, keepdim: bool = False
+) -> Tensor:
     centred = x - x.mean(dim, keepdim=True)
     total = (centred * centred).sum(dim, keepdim)
     return total / max(x.numel() // total.numel() - (1 if correction is None else correction), 0)
@@ -100,7 +102,8 @@ def _from_windows(parts: Tensor, x: Tensor, kernel: Sizes, stride: Sizes, paddin
     windows = _windows(total, kernel, stride, dilation)
     parts = parts.reshape(windows.shape)
     for place in itertools.product(*map(range, kernel)):
-        windows[:, :, *place].add_(parts[:, :, *place])
+        index: Any = (slice(None), slice(None), *place)
+        windows[index].add_(parts[index])
     return _around(total, padding, sign=-1)
 
 

@@ -27,7 +27,7 @@ class Dialect(NamedTuple):
     check: Callable[[Any, str], object]  # of an operator and its plain name. It raises CannotFuse at an unknown one
     decompositions: Mapping[str, Callable[..., Any]] = DECOMPOSITIONS  # one may decline, by returning NotImplemented
     in_lanes: bool = True  # or else in arrays, where `across`, `shortcut` and lists are written in other operators
-    widest: int | None = None  # as `Width` counts it. Beyond this, recording ends with TooWide
+    widest: int | None = None  # as `Width` takes it. At a wider step, recording ends with TooWide
 
 
 def record(batch: Steppable, dialect: Dialect) -> Tape:
@@ -172,6 +172,10 @@ class _LaneTwins(_Twins):
 
 class _ArrayTwins(_Twins):
     """A learner's lanes go through their lists side by side, one entry in each round."""
+
+    # A step that is resumed from a checkpoint must mask the learners that have stopped. Recording that form always
+    # keeps the graph, and so the order of every sum, the same. Lowering knows the mask, and drops it.
+    idles = True
 
     def accumulate(self, target: Tensor, index: Tensor, amount: Tensor, shared: bool) -> None:
         """Where each lane adds to every entry in turn, this is a sum over the lanes."""

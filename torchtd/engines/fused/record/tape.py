@@ -54,7 +54,7 @@ class Tape:
             small = [part for part in (whole_storage(tensor), tensor) if part.numel() <= SMALL]
             contents.append(np.array(small[0].tolist()).tobytes() if small else None)
         made = [flat for place, flat in self.constants.items() if place in self._frozen and len(flat) > SMALL]
-        digests = [hashlib.sha1(flat.cpu().view(torch.uint8).numpy()).digest() for flat in made]
+        digests = [hashlib.sha1(flat.cpu().view(torch.uint8).numpy().data).digest() for flat in made]
         return *self._form, *self._storages, *contents, *digests
 
     def describes(self, constant: Tensor) -> bool:
