@@ -180,7 +180,8 @@ class Residual(nn.Sequential):
 
 ACTIVATIONS = [
     *(nn.ReLU, nn.LeakyReLU, nn.Tanh, nn.Sigmoid, nn.SiLU, nn.GELU, nn.ELU, nn.SELU, nn.CELU, nn.Softplus, nn.Mish),
-    *(nn.Hardtanh, nn.ReLU6, nn.Softsign, lambda: nn.GELU("tanh"), lambda: nn.LeakyReLU(0.2, inplace=True)),
+    *(nn.Hardtanh, nn.ReLU6, nn.Softsign, nn.Hardswish, nn.PReLU),
+    *(lambda: nn.GELU("tanh"), lambda: nn.LeakyReLU(0.2, inplace=True)),
     *(lambda: nn.ReLU(inplace=True), lambda: nn.Softmax(-1), lambda: nn.LogSoftmax(-1), nn.Dropout),
 ]
 
@@ -227,6 +228,12 @@ def with_gradient(module, inputs_of):
 @pytest.mark.parametrize("seed", SEEDS)
 def test_random_modules(seed, unchecked):
     check(with_gradient(random_module(seed), lambda x: x), [[1, 7, 1, 32][seed % 4], 3, 7, 6])
+
+
+def test_every_activation(unchecked):
+    layers = [layer for activation in ACTIVATIONS for layer in (nn.Linear(3, 3), activation())]
+    branches = [Residual(*layers[start : start + 2]) for start in range(0, len(layers), 2)]
+    check(with_gradient(nn.Sequential(*branches).double().eval(), lambda x: x), [5, 3])
 
 
 def test_an_embedding(unchecked):

@@ -14,6 +14,7 @@ import torch
 from torchtd.engines.fused.arrays import graph
 from torchtd.engines.fused.arrays.graph import Buffer, Graph, Node
 from torchtd.engines.fused.arrays.places import Cut, Misfit, Place, Shape, Split, coordinates, dense, part_of
+from torchtd.engines.fused.ir import kinds
 from torchtd.engines.fused.ir.program import Program, Value
 
 MOST_PIECES = 256  # of one group, unless it is a single node
@@ -44,8 +45,18 @@ class Loop(NamedTuple):
     program: Program
     outputs: list[Output]
 
+    def needed(self) -> list[int]:
+        """The numbers of the operations that an output or a check depends on, in order."""
+        ops = self.program.ops
+        needed = {number for number, op in enumerate(ops) if isinstance(op.kind, kinds.Bound)}
+        needed |= {number for out in self.outputs for number in (out.value, out.shift) if number is not None}
+        for number in reversed(range(len(ops))):
+            if number in needed:
+                needed.update(ops[number].args)
+        return sorted(needed)
+
     def __str__(self) -> str:
-        lines = [f"for {list(self.extents)}:", *self.program.listing(range(len(self.program.ops))).splitlines()]
+        lines = [f"for {list(self.extents)}:", *self.program.listing(self.needed()).splitlines()]
         for buffer, place, value, shift, how, resumes in self.outputs:
             target = f"{buffer}{place}{'' if shift is None else f' %{shift}'}"
             known = self.program.constant(Value(self.program, value, buffer.dtype, None))

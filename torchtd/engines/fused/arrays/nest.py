@@ -74,12 +74,9 @@ class Nest:
         self._at = [Stretch(None, 0, extent) for extent in loop.extents]
         self._values: dict[int, Typed] = {}
         self._flags: dict[int, Typed] = {}  # what is known in the present version of the loop
+        self._signs: dict[int, Typed] = {}  # the other masks that are the same throughout, as 0 or -1
         self._is_long = math.prod(loop.extents) >= LONG
-        self._needed = {number for number, op in enumerate(self._ops) if isinstance(op.kind, kinds.Bound)}
-        self._needed |= {number for out in loop.outputs for number in (out.value, out.shift) if number is not None}
-        for number in reversed(range(len(self._ops))):
-            if number in self._needed:
-                self._needed.update(self._ops[number].args)
+        self._needed = loop.needed()
 
     def emit(self) -> None:
         """A long loop has a version for each value of a flag, so that `where(flag, new, old)` costs nothing."""
@@ -91,11 +88,18 @@ class Nest:
         self._versions(flags[:MOST_FLAGS] if self._is_long else [])
 
     def _versions(self, flags: list[int]) -> None:
+        code, first = self._code, Part((0,) * len(self._at), (1,) * len(self._at))
         if not flags:
+            uniform = [number for number in self._needed if not self._varies[number]]
+            self._compute(uniform, first)
+            bools = (
+                number for number in uniform if self._ops[number].dtype == torch.bool and number not in self._flags
+            )
+            self._signs = {number: code.convert("sext", self._values[number], I32) for number in bools if self._is_long}
             self._loops()
             return
-        code, (number, *others), rank = self._code, flags, len(self._at)
-        flag = self._result(self._ops[number], Part((0,) * rank, (1,) * rank))
+        number, *others = flags
+        flag = self._result(self._ops[number], first)
         for value in 1, 0:
             with code.only_if(code.binary("icmp eq", flag, value)):
                 self._flags[number] = constant(I1, value)
@@ -111,7 +115,7 @@ class Nest:
             cells = [[code.cell(first.type, first) for first in each] for each in firsts]
             for _ in self._passes(self._reduced):
                 for number, part in enumerate(self._parts()):
-                    self._compute(part)
+                    self._compute([number for number in self._needed if self._varies[number]], part)
                     for output, each in zip(self._sums, cells, strict=True):
                         self._add(output, each[number], whole[number], part)
                     for output in self._loop.outputs:
@@ -144,17 +148,16 @@ class Nest:
         ]
         return [Part(*zip(*pairs, strict=True)) for pairs in itertools.product(*along)]
 
-    def _compute(self, part: Part) -> None:
-        for number, op in enumerate(self._ops):
-            if number in self._needed:
-                self._values[number] = self._flags.get(number) or self._result(op, part)
+    def _compute(self, numbers: list[int], part: Part) -> None:
+        for number in numbers:
+            self._values[number] = self._flags.get(number) or self._result(self._ops[number], part)
 
     def _result(self, op: Op, part: Part) -> Typed:
         code, args = self._code, [self._values[arg] for arg in op.args]
         if isinstance(op.kind, Element):
             return self._load(op.kind, op, part)
         width = max((arg.width for arg in args), default=1)
-        args = [vectors.spread(code, arg, width) for arg in args]
+        args = [self._spread(arg, width) for arg in op.args]
         match op.kind:
             case kinds.Const(bits):
                 return literal(op.dtype, bits, 1)
@@ -171,6 +174,11 @@ class Nest:
                 kind = Arithmetic.SELECT if op.kind is Arithmetic.RARELY else op.kind
                 return arithmetic(code, kind, op.dtype, self._ops[op.args[0]].dtype, args)
         raise NotImplementedError(op.kind)
+
+    def _spread(self, number: int, width: int) -> Typed:
+        if width > 1 and number in self._signs:  # LLVM would make the mask anew in every pass, from the comparison
+            return self._code.binary("icmp slt", self._code.splat(self._signs[number], width), 0)
+        return vectors.spread(self._code, self._values[number], width)
 
     def _load(self, element: Element, op: Op, part: Part) -> Typed:
         code, stored = self._code, stored_type(op.dtype)

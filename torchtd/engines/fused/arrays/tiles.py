@@ -1,7 +1,7 @@
 """Chooses the points of a loop that are computed together.
 
-A vector may cover several axes, so that short rows fill it too. Its lanes depend on the loop alone, and so does the
-order of every sum. Only the number of vectors that are computed side by side depends on the processor.
+A vector may cover several axes, so that short rows fill it too. Its lanes along the summed axes depend on the loop
+alone, and so does the order of every sum. The processor decides only how many sums are computed side by side.
 """
 
 import functools
@@ -60,22 +60,33 @@ def dependencies(loop: Loop) -> list[set[int]]:
 
 def tile_of(loop: Loop, processor: Registers) -> Tile:
     extents, reduced = loop.extents, reduced_axes(loop)
-    if math.prod(extents) <= LANES:
-        return Tile(extents, (1,) * len(extents))
-    if any(output.shift is not None for output in loop.outputs):  # the order of the writes may matter
-        lanes = (*[1] * (len(extents) - 1), min(extents[-1], LANES))
-    else:
-        lanes = min(_candidates(extents), key=functools.partial(_cost, loop, dependencies(loop)))
-    trips = [-(-extent // count) for extent, count in zip(extents, lanes, strict=True)]
-    kept = [axis for axis, count in enumerate(trips) if axis not in reduced and count > 1]
     copies = [1] * len(extents)
-    if reduced and not kept:  # there is nothing else to do while a sum waits for its last addition
-        axis = max(reduced, key=lambda axis: (lanes[axis], trips[axis]))
-        lanes = tuple(2 * count if other == axis and trips[axis] > 4 else count for other, count in enumerate(lanes))
+    if math.prod(extents) <= LANES:
+        return Tile(extents, tuple(copies))
+    if any(output.shift is not None for output in loop.outputs):  # the order of the writes may matter
+        return Tile((*copies[1:], min(extents[-1], LANES)), tuple(copies))
+    lanes = list(min(_candidates(extents), key=functools.partial(_cost, loop, dependencies(loop))))
+
+    def trips(axis: int) -> int:
+        return -(-extents[axis] // lanes[axis])
+
+    def kept() -> list[int]:
+        return [axis for axis in range(len(extents)) if axis not in reduced and trips(axis) > 1]
+
+    if reduced and not kept():  # there is nothing else to do while a sum waits for its last addition
+        axis = max(reduced, key=lambda axis: (lanes[axis], trips(axis)))
+        lanes[axis] *= 2 if trips(axis) > 4 else 1
     elif reduced and len(loop.program.ops) <= SMALL_BODY:
-        for axis, count in zip(kept[-2:], _side_by_side(loop, lanes, kept[-2:], processor), strict=True):
+        if LANES in lanes and lanes.index(LANES) not in reduced:  # then no sum's order depends on the lanes
+            lanes[lanes.index(LANES)] = processor.size // _itemsize(loop)
+        axes = kept()[-2:]
+        for axis, count in zip(axes, _side_by_side(loop, tuple(lanes), axes, processor), strict=True):
             copies[axis] = count
-    return Tile(lanes, tuple(copies))
+    return Tile(tuple(lanes), tuple(copies))
+
+
+def _itemsize(loop: Loop) -> int:
+    return max(4, *(output.buffer.dtype.itemsize for output in loop.outputs))
 
 
 def _candidates(extents: Shape) -> Iterator[Shape]:
@@ -131,8 +142,7 @@ def _cost(loop: Loop, axes: list[set[int]], lanes: Shape) -> float:
 
 def _side_by_side(loop: Loop, lanes: Shape, axes: list[int], processor: Registers) -> Shape:
     """How many vectors of sums to keep along each of one or two axes. Those along one share loads of the other."""
-    size = math.prod(lanes) * max(4, *(output.buffer.dtype.itemsize for output in loop.outputs))
-    each = -(-size // processor.size)
+    each = -(-math.prod(lanes) * _itemsize(loop) // processor.size)  # registers per vector
     reads = [op.kind.place.strides for op in loop.program.ops if isinstance(op.kind, Element)]
     widths = [each if any(offsets(lanes, strides)) else 1 for strides in reads]
     trips = [-(-loop.extents[axis] // lanes[axis]) for axis in axes]
