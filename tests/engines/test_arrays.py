@@ -310,6 +310,7 @@ def network():
 RUNS = {
     "fourier": (POLE, td.Sarsa(1e-4, lam=0.9), {"features": td.Fourier(5)}),
     "shared traces": (POLE, td.QLearning(0.01, lam=0.8), {"features": td.Network(network), "envs": 5}),
+    "a small shared network": (POLE, td.QLearning(1e-7), {"features": td.MLP((2,)), "envs": 2}),
     "a grid, and lists that grow": (Painter(), td.Sarsa(0.1, lam=0.99), {"envs": 2}),
     "a history that grows": (Painter(), td.MonteCarlo(0.1), {"policy": td.Uniform()}),
 }

@@ -380,8 +380,9 @@ def test_a_graph_does_not_keep_a_finished_batch(mock, monkeypatch):
 
 
 @pytest.mark.parametrize(("states", "envs", "cause"), [(2, 2, "sums over the envs"), (2000, 1, "too large")])
-def test_a_gpu_refuses_what_only_the_array_form_can_take(states, envs, cause):
-    """The sum over shared envs is too small to show in the kernel's check."""
+def test_a_gpu_refuses_what_only_the_array_form_can_take(states, envs, cause, monkeypatch):
+    """The sum over shared envs is too small to show in the kernel's check, and here the step does not declare it."""
+    monkeypatch.setattr("torchtd.ops.state.State.require_all_envs", lambda state: None)
     arguments = td.envs.RandomWalk(states), td.TD(1e-7)
     options = {"features": td.Network(torch.nn.Linear), "envs": envs, "steps": 1, "record": []}
     assert td.train(*arguments, **options).engine == "fused"

@@ -108,6 +108,7 @@ class DenseWeights(Weights):
             by = factor if by is None else by * factor
         if term.visit is not None:
             assert by is not None
+            state.require_all_envs()
             (obs, action), rows = term.visit, state.envs
             mix = only_rows(term.lanes, self._taken(action) * by).view(state.learners, rows, -1)
             pullback = self._forward(obs).pullback

@@ -103,7 +103,8 @@ class FusedEngine(Generic[Lowered]):
     def _lower(self) -> None:
         """Lower the step to a program. One with a user's code in it is recorded until it is known to be pure."""
         example, watch = self._example, Watch(self._example)
-        writes = SharedWrites(example.state) if self._dialect.in_lanes and example.state.shared else None
+        in_doubt = self._dialect.in_lanes and example.state.shared and not watch.built_in
+        writes = SharedWrites(example.state) if in_doubt else None
         first = tape = self._record(watch, writes)
         listing.show(listing.Stage.TAPE, lambda: str(first))
         program, tables = self.lower(example, first)

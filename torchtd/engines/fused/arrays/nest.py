@@ -24,6 +24,8 @@ from torchtd.engines.fused.llvm.types import I1, I32, I64, Typed, constant, numb
 
 LONG = 256  # points. So long a loop is worth more code
 MOST_FLAGS = 2
+WRITTEN_OUT = 4  # vectors. A row with no more has no loop, if the body is light
+LIGHT = 14  # operations
 
 
 class Stretch(NamedTuple):
@@ -77,6 +79,7 @@ class Nest:
         self._signs: dict[int, Typed] = {}  # the other masks that are the same throughout, as 0 or -1
         self._is_long = math.prod(loop.extents) >= LONG
         self._needed = loop.needed()
+        self._is_light = len(self._needed) <= LIGHT and math.prod(self._tile.copies) == 1
 
     def emit(self) -> None:
         """A long loop has a version for each value of a flag, so that `where(flag, new, old)` costs nothing."""
@@ -132,12 +135,13 @@ class Nest:
             return
         axis, *inner = axes
         extent, step = self._loop.extents[axis], self._tile.lanes[axis] * self._tile.copies[axis]
-        whole = extent - extent % step
-        if whole > step:
+        is_short_row = axis == len(self._at) - 1 > 0 and extent <= WRITTEN_OUT * step and self._is_light
+        whole = 0 if is_short_row or extent < 2 * step else extent - extent % step
+        if whole:
             with self._code.count(constant(I64, 0), constant(I64, whole), step) as (counter, _):
                 self._at[axis] = Stretch(counter, 0, step)
                 yield from self._passes(inner)
-        for start in range(whole if whole > step else 0, extent, step):
+        for start in range(whole, extent, step):
             self._at[axis] = Stretch(None, start, min(step, extent - start))
             yield from self._passes(inner)
 
