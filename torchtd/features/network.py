@@ -17,7 +17,7 @@ from torchtd.errors import SettingError
 from torchtd.features.base import Backward, DenseFeatures, Space
 from torchtd.features.box import Boxed
 from torchtd.features.exported import Exported
-from torchtd.features.functional import Functional, seeded, weights_of
+from torchtd.features.functional import Functional, seeded, unshared, weights_of
 from torchtd.features.running import first_statistics, standardised
 from torchtd.ops.primitives import in_range
 
@@ -56,6 +56,8 @@ class Network(DenseFeatures):
         super().__post_init__()
         if isinstance(self.factory, nn.Module) or not callable(self.factory):
             raise SettingError("Network takes a function that makes a module, such as lambda: torch.nn.Linear(4, 2)")
+        if not (_takes(self.factory, 0) or _takes(self.factory, 2)):
+            raise SettingError("Network's factory must take no arguments, or the numbers of inputs and outputs")
 
     @property
     def statistics(self) -> int:
@@ -95,7 +97,7 @@ class Network(DenseFeatures):
             raise SettingError(
                 f"weights must be one learner's, of shape [{self.count(None)}]; got {list(weights.shape)}"
             )
-        made = seeded(self._factory, 0).to(weights.device, weights.dtype)
+        made = unshared(self._factory).to(weights.device, weights.dtype)
         parts, _ = self._split(weights[None])
         for tensor, given in zip(weights_of(made), parts, strict=True):
             tensor.detach().copy_(given.view(tensor.shape))
@@ -159,10 +161,12 @@ class Network(DenseFeatures):
         return ready
 
     def _first(self, seed: int) -> Tensor:
-        return torch.cat([tensor.detach().ravel().cpu() for tensor in weights_of(seeded(self._factory, seed))])
+        module = seeded(self._factory, seed)
+        self._function.require_stands_for(module)
+        return torch.cat([tensor.detach().ravel().cpu() for tensor in weights_of(module)])
 
     def _factory(self) -> nn.Module:
-        return self.factory(self._inputs, self._actions or 1) if _takes_sizes(self.factory) else self.factory()
+        return self.factory() if _takes(self.factory, 0) else self.factory(self._inputs, self._actions or 1)
 
     def _split(self, weights: Tensor) -> tuple[list[Tensor], Tensor]:
         """The module's tensors, and the statistics of the inputs."""
@@ -190,8 +194,9 @@ class Network(DenseFeatures):
         weights = self.initial(np.zeros(2)).float()  # two learners, to try it under vmap
         example = example.float() if example.is_floating_point() else example
         try:
+            self.values(weights[:1], example[None, :1])  # a layer that needs a batch's statistics fails on one row
             outputs = self.values(weights, torch.stack([example, example]))
-        except (RuntimeError, IndexError, TypeError, AttributeError) as error:
+        except (RuntimeError, IndexError, TypeError, ValueError, AttributeError) as error:
             raise SettingError(
                 f"Network's module fails on {self.inputs} inputs, {example.dtype} of shape {['n', *example.shape[1:]]}"
                 f" (inputs= may be 'one-hot', 'scaled', 'raw' or 'running'): {error}"
@@ -200,9 +205,9 @@ class Network(DenseFeatures):
             raise SettingError(f"Network's module must have {wanted} output(s) here, but has {outputs.shape[2]}")
 
 
-def _takes_sizes(factory: Any) -> bool:
+def _takes(factory: Any, arguments: int) -> bool:
     try:
-        inspect.signature(factory).bind()
+        inspect.signature(factory).bind(*range(arguments))
     except TypeError:
-        return True
-    return False
+        return False
+    return True

@@ -23,7 +23,7 @@ from torchtd.ops.state import State
 
 INLINE_LIMIT = 8  # a constant table this small is looked up by selects, not by a load
 
-INDEX_ERROR = "an index in the env, rule or policy is out of range; engine='tensor' shows where"
+INDEX_ERROR = "an index in the env, rule, policy or features is out of range; engine='tensor' shows where"
 
 
 @functools.lru_cache(maxsize=4096)
