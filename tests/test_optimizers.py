@@ -18,12 +18,12 @@ PAIRS = {
     "SGD clipped": (td.SGD(clip=0.3), lambda: eager.through_torch(functools.partial(optim.SGD, lr=ALPHA), 0.3)),
     "Adam": (td.Adam(), lambda: eager.through_torch(functools.partial(optim.Adam, lr=ALPHA))),
     "Adam clipped": (
-        td.Adam(0.5, 0.9, 1e-3, clip=0.3),
+        td.Adam(beta1=0.5, beta2=0.9, eps=1e-3, clip=0.3),
         lambda: eager.through_torch(functools.partial(optim.Adam, lr=ALPHA, betas=(0.5, 0.9), eps=1e-3), 0.3),
     ),
     "RMSProp": (td.RMSProp(), lambda: eager.through_torch(functools.partial(optim.RMSprop, lr=ALPHA))),
     "Adagrad": (td.Adagrad(), lambda: eager.through_torch(functools.partial(optim.Adagrad, lr=ALPHA))),
-    "ObGD": (td.ObGD(20), lambda: eager.obgd(ALPHA, 20)),
+    "ObGD": (td.ObGD(kappa=20), lambda: eager.obgd(ALPHA, 20)),
 }
 NEVER_CLIPS = td.SGD(clip=1e9)
 SHORT = {"steps": 14, "max_episode_steps": 6, "record": ()}
@@ -182,3 +182,9 @@ def test_what_has_no_meaning_is_refused(rule, options, message):
 def test_bad_fields(fields):
     with pytest.raises(td.SettingError, match=next(iter(fields))):
         td.Adam(**fields)
+
+
+@pytest.mark.parametrize("kind", [td.SGD, td.Adam, td.RMSProp, td.Adagrad, td.ObGD])
+def test_a_step_size_is_not_taken_for_another_field(kind):
+    with pytest.raises(TypeError, match="positional"):
+        kind(1e-3)

@@ -112,7 +112,8 @@ class SGD(Optimizer):
         return u.alpha * u.direction
 
 
-@dataclasses.dataclass(frozen=True)
+# Fields are given by name, since the first argument of torch's optimisers is a step size.
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class Adam(Optimizer):
     """The arithmetic of `torch.optim.Adam`. Kingma and Ba (2015)."""
 
@@ -134,7 +135,7 @@ class Adam(Optimizer):
         return _normalised(first, second, self.eps * root, size * root)
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class RMSProp(Optimizer):
     """The arithmetic of `torch.optim.RMSprop`, whose `alpha` is `decay` here."""
 
@@ -152,7 +153,7 @@ class RMSProp(Optimizer):
         return _normalised(u.direction, square.average(u.direction * u.direction, self.decay), self.eps, u.alpha)
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class Adagrad(Optimizer):
     """The arithmetic of `torch.optim.Adagrad`. Duchi, Hazan and Singer (2011)."""
 
@@ -169,7 +170,7 @@ class Adagrad(Optimizer):
         return _normalised(u.direction, squares.add(u.direction * u.direction), self.eps, u.alpha)
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class ObGD(Optimizer):
     """Overshooting-bounded descent: w += α·δ·z / max(1, κ·α·max(|δ|, 1)·‖z‖₁). Elsayed, Vasan and Mahmood (2024)."""
 
