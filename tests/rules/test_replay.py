@@ -9,6 +9,7 @@ from torch import nn
 import torchtd as td
 from tests.support import deep_agents
 from tests.support.tasks import assert_same, episodes_of, random_log, random_mdp, spied
+from torchtd.errors import TorchTDWarning
 from torchtd.memory.buffer import Buffer
 
 POLE, MDP, NET = td.envs.CartPole(), random_mdp(3, states=5, gamma=0.9), td.MLP((8, 6), norm=True)
@@ -233,3 +234,13 @@ def test_bad_settings(make, options, message, monkeypatch):
     monkeypatch.setattr("torchtd.ops.state.free_bytes", lambda device: 2**30)
     with pytest.raises(td.SettingError, match=message):
         td.train(MDP, make(), steps=200, **options)
+
+
+def test_a_run_that_ends_before_its_first_update_says_so():
+    rule = td.Replay(td.QLearning(), warmup=td.Sweep([3, 5]), every=4)  # first updates at steps 4 and 8
+    with pytest.warns(TorchTDWarning, match="^2 learner.s. stopped before their first update"):
+        result = td.train(MDP, rule, seeds=2, steps=7, engine="tensor")
+    assert result.weights.flatten(2).any(2).tolist() == [[True, True], [False, False]]
+    assert td.train(MDP, rule, seeds=2, steps=8, engine="tensor").weights.flatten(2).any(2).all()
+    with pytest.warns(TorchTDWarning, match="^1 learner.s. stopped before their first update"):
+        td.train(td.envs.Catch(), td.PQN(), envs=2, episodes=1, engine="tensor")

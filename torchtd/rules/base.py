@@ -91,6 +91,10 @@ class Rule(Component):
         """For a run with this budget for each environment. Both are None where no budget is known, as in `td.fit`."""
         return Defaults()
 
+    def first_update(self) -> Tensor | int:
+        """Within a run, the steps that an environment must take before the rule learns from any of them."""
+        return 0
+
     def with_settings(self, **settings: Any) -> Self:
         """An unchecked copy with another `alpha` or `gamma`. A rule that wraps another passes them on."""
         return changed(self, settings)

@@ -48,6 +48,9 @@ class PQN(RewardScaled):
         require_steps("rollout", self.rollout, steps)
         return Defaults(MLP(hidden=(64, 64), norm=True), Adam(clip=10.0), falling_epsilon(0.05, 0.5, steps, episodes))
 
+    def first_update(self) -> int:
+        return self.rollout
+
     def memory(self, new: Memory) -> dict[str, Any]:
         state = new.values.state
         if (samples := self.rollout * state.full_envs) % self.batch:

@@ -155,6 +155,10 @@ class Replaying(RewardScaled):
         require_steps("every", self.every, steps)
         return self.inner.defaults(steps, episodes)
 
+    def first_update(self) -> Tensor:
+        every, warmup = self.every.long(), self.warmup.long().clamp(min=1)
+        return (warmup + every - 1) // every * every
+
     def memory(self, new: Memory) -> dict[str, Any]:
         kept = self.inner.memory(new)
         for name, part in kept.items():

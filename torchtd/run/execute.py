@@ -73,6 +73,11 @@ class _Execution:
             warn_of_stalls(job, *(result.summary_arrays[name][job.grid.numbers] for name in ("steps", "episodes")))
         if "dropped" in self.gathered.optional:
             _warn_of_dropped_steps(result, self.gathered.optional["dropped"].numpy())
+        if "waiting" in self.gathered.optional:
+            warn(
+                f"{int(self.gathered.optional['waiting'].sum()):,} learner(s) stopped before their first update, "
+                "and so learnt nothing: give them more steps, or a shorter warmup or rollout"
+            )
         return result
 
     def _parts(self) -> list[Part]:

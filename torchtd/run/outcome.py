@@ -11,7 +11,7 @@ from torch import Tensor
 
 from torchtd.results.variant import Arrays, under
 
-OPTIONAL = ("counts", "greedy", "discounted", "dropped")
+OPTIONAL = ("counts", "greedy", "discounted", "dropped", "waiting")
 
 
 class Part(NamedTuple):
@@ -72,6 +72,7 @@ class Outcome:
     greedy: Tensor | None = None  # the return and the chance of finishing, where the weights are dropped
     discounted: Tensor | None = None  # the same at the task's discount
     dropped: Tensor | None = None  # the steps that were not learnt from, because their episode had not ended
+    waiting: Tensor | None = None  # whether the learner stopped before its first update
 
     def to_arrays(self) -> Arrays:
         arrays = _prefixed(curves=self.curves, summary=self.summary, state=self.state) | self.weights

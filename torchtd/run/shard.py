@@ -92,6 +92,8 @@ class Shard:
         outcome = self.outcome(slice(bins))
         if job.unit == "step" and (job.update == "episode" or job.settings.rule.waits_for_end):
             outcome.dropped = learners.clock.age().view(job.grid.size, -1).sum(1)
+        waiting = (learners.clock.steps.get() < learners.rule.first_update()).view(job.grid.size, -1).all(1)
+        outcome.waiting = waiting if waiting.any() else None
         if self._recipe.keeps_state:
             outcome.state, outcome.counts = self.snapshot().state, learners.curves.counts(slice(bins))
         if not self._recipe.keeps_weights:
