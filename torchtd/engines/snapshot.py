@@ -34,7 +34,8 @@ CONTAINERS = (list, tuple, dict, set, frozenset, deque, types.CellType)
 DATA = (*VALUES, *CONTAINERS, Tensor, np.ndarray, np.random.Generator, Iterator)
 IMPORT_MACHINERY = frozenset({"__spec__", "__loader__", "__builtins__"})  # it leads to much of the process
 BY_COMPUTED_NAME = frozenset({"getattr", "setattr", "attrgetter", "vars", "globals", "__dict__", "__getattribute__"})
-TRUSTED = frozenset({"torchtd", "torch"})  # torch's random operators are refused as they are recorded
+# torch's random operators are refused as they are recorded. lazy_loader finds our names, and 0.4 does so at every use.
+TRUSTED = frozenset({"torchtd", "torch", "lazy_loader"})
 LIBRARIES = sys.stdlib_module_names | {"numpy", "scipy", "pandas"}  # any other compiled code may hide its state
 CACHED_FUNCTION = type(functools.cache(len))
 
