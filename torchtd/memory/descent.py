@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from torchtd.errors import SettingError
+from torchtd.memory.totals import Totals
 from torchtd.ops.primitives import when
 from torchtd.ops.state import PerLearner, State
 from torchtd.optimizers import Optimizer, Slots, Update
@@ -43,17 +44,13 @@ class ByVisits(Descent):
     """The optimiser behind `alpha=VisitDecay()`, whose slot counts the visits to each entry."""
 
     def __init__(self, state: State, size: int, step_sizes: VisitDecay) -> None:
-        self._state, self._step_sizes = state, step_sizes
-        self._visits = state.zeros(size, dtype=torch.int64, per_learner=True)
+        self._step_sizes, self._visits = step_sizes, Totals(state, size, torch.int64)
 
     def visit(self, index: Tensor) -> None:
-        state, ones = self._state, torch.ones_like(index)
-        state.accumulate(
-            self._visits, index, ones if state.active is None else torch.where(state.active[:, None], ones, 0)
-        )
+        self._visits.add(index, torch.ones_like(index))
 
     def sized(self, index: Tensor, amount: Tensor, visitors: Tensor | float) -> Tensor:
-        visits = self._state.gather(self._visits, index).clamp(min=1)
+        visits = self._visits.at(index).clamp(min=1)
         return amount * self._step_sizes.at(visits.to(amount.dtype), visitors)
 
 

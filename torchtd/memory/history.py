@@ -25,7 +25,7 @@ class Cells:
 
     def set(self, index: Tensor, value: Tensor, where: Tensor | None = None) -> None:
         """Store `value` for the environments in `where`, or for all. One that has stopped keeps what it had."""
-        mask, value = self._state.active if where is None else self._state.masked(where), value.to(self.tensor.dtype)
+        mask, value = self._state.masked(where), value.to(self.tensor.dtype)
         value = value if mask is None else torch.where(mask, value, self.get(index))
         self.tensor.scatter_(1, index.long()[:, None], value[:, None])
 

@@ -20,8 +20,9 @@ from torchtd.memory.minibatch import Minibatch
 from torchtd.memory.shared_table import SharedTable, SharedTableTrace
 from torchtd.memory.shares import Origins
 from torchtd.memory.sparse import SparseTrace, SparseWeights
+from torchtd.memory.totals import Totals
 from torchtd.memory.traces import KINDS, OneStepTrace, Trace
-from torchtd.memory.weights import Layout, Totals, Weights
+from torchtd.memory.weights import Layout, Weights
 from torchtd.ops import primitives
 from torchtd.ops.state import PerLearner, Variable
 from torchtd.optimizers import Optimizer

@@ -259,20 +259,3 @@ def norm(rows: Tensor, p: float) -> Tensor:
     if p == math.inf:
         return rows.abs().amax(1)
     raise SettingError(f"norm takes p=1, 2 or math.inf, got {p!r}")
-
-
-class Totals:
-    """64-bit sums over all of a learner's environments."""
-
-    def __init__(self, state: State, size: int, dtype: torch.dtype) -> None:
-        self._state, self.flat = state, state.zeros(size, dtype=dtype, per_learner=True)
-
-    def at(self, index: Tensor) -> Tensor:
-        return self._state.gather(self.flat, index)
-
-    def add(self, index: Tensor, amount: Tensor, live: Tensor | None = None) -> None:
-        """By default for the environments that have not stopped."""
-        if live is None and self._state.active is not None:
-            live = self._state.active[:, None]
-        amount = amount if live is None else torch.where(live, amount, 0)
-        self._state.accumulate(self.flat, index, amount.to(self.flat.dtype))

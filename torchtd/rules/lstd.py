@@ -8,8 +8,9 @@ from torchtd.config.component import setting
 from torchtd.config.sweep import Setting, Varying
 from torchtd.errors import SettingError
 from torchtd.memory.memory import Memory
+from torchtd.memory.totals import Totals
 from torchtd.memory.traces import Trace
-from torchtd.memory.weights import Totals, Weights
+from torchtd.memory.weights import Weights
 from torchtd.rules.base import Batching, Rule, Transition
 from torchtd.rules.trace_rule import lam_field
 
